@@ -1,0 +1,1 @@
+"""Image sources, decoding and batched augmentation."""

@@ -1,0 +1,1 @@
+"""Sweeps, reports, benchmarks and the paper's figures."""

@@ -1,0 +1,1 @@
+"""Architectures, and the hook that replaces their activations."""

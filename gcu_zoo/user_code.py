@@ -1,0 +1,55 @@
+"""`--import`: the one way in for users' own `register_*` calls."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from gcu_zoo.errors import InputError
+
+_imported: dict[str, ModuleType] = {}
+
+
+def import_user_code(source: str) -> None:
+    """Run a Python file or import a module, once."""
+    is_file = source.lower().endswith(".py") or Path(source).is_file()
+    source = str(Path(source).expanduser().resolve()) if is_file else source
+    if source in _imported:
+        return
+    try:
+        _imported[source] = _run_file(Path(source)) if is_file else _import_module(source)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise InputError(f"--import {source}: {type(error).__name__}: {error}{where}") from error
+
+
+def import_flags() -> list[str]:
+    """The flags that repeat this process's imports in another one."""
+    return [word for source in _imported for word in ("--import", source)]
+
+
+def code_fingerprint() -> str | None:
+    """A digest of the imported files, the same wherever they lie and whatever their line ends."""
+    files = [Path(file) for module in _imported.values() if (file := getattr(module, "__file__", None))]
+    texts = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
+    return hashlib.sha256(b"\0".join(texts)).hexdigest()[:16] if texts else None
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = f"gcu_zoo_user_{len(_imported)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("not a Python file")
+    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
