@@ -1,16 +1,80 @@
-"""The Growing Cosine Unit."""
+"""The Growing Cosine Unit: a fused kernel where one can run, and the formula wherever torch traces."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from gcu_zoo.activations.formulas import Activation, widened
+from gcu_zoo.activations.kernels import Kernel, find_kernel, run_kernel
 
 
 def gcu(x: Tensor) -> Tensor:
+    """x·cos x. Only x is kept for the backward pass."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips a block only on this bare condition)
+        if _is_eager(x):
+            return _FusedGCU.apply(x) if x.requires_grad else _value(x)
     return x * torch.cos(x)
 
 
-class GCU(nn.Module):
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
+class GCU(Activation):
+    """x·cos x. `inplace` is accepted and ignored."""
 
     def forward(self, x: Tensor) -> Tensor:
         return gcu(x)
+
+
+class _FusedGCU(torch.autograd.Function):
+    # No setup_context: with one, every call pays for binding the signature. torch.func gets the formula.
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _value(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        # With gradients enabled this pass is itself being differentiated.
+        if not torch.is_grad_enabled() and _is_eager(grad) and (kernel := _kernel_for(x, grad)):
+            return run_kernel(kernel, x, grad)
+        wide = widened(x)
+        return (grad * torch.addcmul(torch.cos(wide), wide, torch.sin(wide), value=-1)).to(x.dtype)
+
+
+def _value(x: Tensor) -> Tensor:
+    if kernel := _kernel_for(x, x):
+        return run_kernel(kernel, x, None)
+    wide = widened(x)
+    return torch.cos(wide).mul_(wide).to(x.dtype)
+
+
+def _is_eager(x: Tensor) -> bool:
+    """Whether x is an ordinary real tensor that no compiler, tracer or transform is following."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in (Tensor, nn.Parameter)
+        and x.is_floating_point()
+        and not x.is_nested
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
+
+
+def _kernel_for(x: Tensor, grad: Tensor) -> Kernel | None:
+    # A dispatch mode (make_fx, fake tensors) records operations, and would miss a kernel's work.
+    if is_in_torch_dispatch_mode() or not (_is_in_memory(x) and (grad is x or _is_in_memory(grad))):
+        return None
+    return find_kernel(x.device, x.dtype)
+
+
+def _is_in_memory(x: Tensor) -> bool:
+    """Whether the values lie at x's address: not so for empty, meta, sparse, batched or lazily negated tensors."""
+    return (
+        type(x) in (Tensor, nn.Parameter)
+        and torch._C._has_storage(x)
+        and x.data_ptr() != 0
+        and not x.is_neg()
+    )

@@ -1,0 +1,48 @@
+"""The C extension, for dense CPU tensors. Importing this fails where the extension wasn't built."""
+
+import ctypes
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+_extension = import_module("gcu_zoo.activations._cpu_kernel")
+
+INSTRUCTION_SETS = [name for name in ("AVX512", "AVX2", "baseline") if _extension.supports(name)]
+
+
+def _share_torch_threads() -> bool:
+    """Hand the extension the OpenMP runtime that torch links to, under whatever name."""
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
+    except (OSError, AttributeError):
+        return False
+    _extension.use_openmp(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
+    return True
+
+
+THREADED = _share_torch_threads()
+
+
+class CpuKernel:
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        """By default it uses the instruction set that torch uses, and so obeys ATEN_CPU_CAPABILITY."""
+        capability = torch.backends.cpu.get_cpu_capability()
+        self.instruction_set = instruction_set or (
+            capability if capability in INSTRUCTION_SETS else "baseline"
+        )
+        self.name = f"C, {self.instruction_set}" + ("" if THREADED else ", one thread")
+
+    def __call__(self, x: Tensor, grad: Tensor | None, out: Tensor) -> None:
+        _extension.run(
+            self.instruction_set,
+            x.data_ptr(),
+            0 if grad is None else grad.data_ptr(),
+            out.data_ptr(),
+            x.numel(),
+            x.dtype is torch.bfloat16,
+            torch.get_num_threads(),
+        )

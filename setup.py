@@ -1,0 +1,23 @@
+"""The optional C extension. Everything else is in pyproject.toml."""
+
+import sys
+
+from setuptools import Extension, setup
+
+# The range reduction needs each operation rounded as written, whatever CFLAGS says.
+FLAGS = ["/O2"] if sys.platform == "win32" else ["-O3", "-fno-fast-math", "-ffp-contract=off"]
+
+setup(
+    ext_modules=[
+        Extension(
+            "gcu_zoo.activations._cpu_kernel",
+            ["gcu_zoo/activations/_cpu_kernel.c"],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=FLAGS,
+            libraries=[] if sys.platform == "win32" else ["m"],
+            py_limited_api=True,
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
