@@ -1,0 +1,86 @@
+"""One process's batches of a split, from pixels on the device or streamed through workers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from gcu_zoo.data import IGNORED_LABEL
+from gcu_zoo.data.augment import Augmentation, to_images
+from gcu_zoo.errors import InputError
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+# Gives the uint8 pixels, on the device, of indices cut into batches of the given sizes.
+PixelReader = Callable[[np.ndarray, list[int]], Iterator[torch.Tensor]]
+
+
+@dataclass
+class Batches:
+    """Evaluation batches: float images in [0, 1] and labels. All ranks together give each sample once."""
+
+    indices: np.ndarray
+    labels: np.ndarray
+    read: PixelReader
+    batch_size: int
+    device: torch.device
+    rank: int
+    world_size: int
+
+    def __len__(self) -> int:
+        return len(self._starts())
+
+    def __iter__(self) -> Iterator[Batch]:
+        positions, sizes = self._shard()
+        indices, labels = self.indices[positions], self.labels[self.indices[positions]]
+        if sizes[-1] == 0:  # the other ranks would wait for this one for ever
+            indices, labels = np.append(indices, self.indices[0]), np.append(labels, IGNORED_LABEL)
+            sizes[-1] = 1
+        for pixels, batch_labels in zip(self.read(indices, sizes), self._split(labels, sizes), strict=True):
+            yield to_images(pixels), batch_labels
+
+    def _starts(self) -> range:
+        """Where each step begins. The ranks share a step's samples between them."""
+        return range(0, len(self.indices), self.batch_size * self.world_size)
+
+    def _shard(self) -> tuple[slice, list[int]]:
+        """This rank's positions in the split, and the sizes of its batches."""
+        steps = pairwise([*self._starts(), len(self.indices)])
+        sizes = [len(range(start + self.rank, stop, self.world_size)) for start, stop in steps]
+        return slice(self.rank, None, self.world_size), sizes
+
+    def _split(self, values: np.ndarray | torch.Tensor, sizes: list[int]) -> Iterator[torch.Tensor]:
+        on_device = torch.as_tensor(values).contiguous().to(self.device)
+        return (on_device[start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]).tolist()))
+
+
+@dataclass
+class TrainingBatches(Batches):
+    """Shuffled and augmented by (seed, epoch) alone, so N ranks see the steps that one process would."""
+
+    augmentation: Augmentation | None
+    seed_and_epoch: Callable[[], tuple[int, int]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so the epoch is read at the first batch: Lightning calls iter() ahead of time.
+        seed, epoch = self.seed_and_epoch()
+        random = np.random.default_rng([seed, epoch])
+        positions, sizes = self._shard()
+        indices = random.permutation(self.indices)[positions]
+        pixels = self.read(indices, sizes)
+        if self.augmentation is None:
+            images = map(to_images, pixels)
+        else:
+            choices = self.augmentation.draw(len(self.indices), random)[positions]
+            images = map(self.augmentation, pixels, self._split(choices, sizes))
+        yield from zip(images, self._split(self.labels[indices], sizes), strict=True)
+
+    def _starts(self) -> range:
+        """A last step too small for batch norm on every rank joins the one before it."""
+        least = min(2, self.batch_size) * self.world_size
+        if len(self.indices) < least:
+            raise InputError(
+                f"{len(self.indices)} training images are too few for {self.world_size} processes."
+            )
+        return range(0, len(self.indices) - least + 1, self.batch_size * self.world_size)

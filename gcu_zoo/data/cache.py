@@ -1,0 +1,41 @@
+"""Arrays that are slow to compute, kept on disk between runs."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from gcu_zoo.files import PARTIAL_SUFFIX, replacing
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("GCU_ZOO_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gcu-zoo"
+
+
+def cached_array(subject: str, stamp: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """`compute()`, run once however many processes ask. A new stamp replaces the subject's old array."""
+    folder, name = cache_folder() / "decoded", hashlib.sha256(os.fsencode(subject)).hexdigest()[:24]
+    path = folder / f"{name}-{stamp}.npy"
+    with ExitStack() as stack:
+        with suppress(OSError):  # a read-only cache can't be locked, and may still have the array
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / f"{name}.lock"))
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(path)
+        array = compute()
+        try:
+            for stale in [*folder.glob(f"{name}-*.npy"), *folder.glob(f".{name}-*{PARTIAL_SUFFIX}")]:
+                stale.unlink()
+            with replacing(path) as partial, partial.open("wb") as file:
+                np.save(file, array)
+        except OSError as error:
+            reason = error.strerror or error
+            warnings.warn(f"can't write the cache in {folder} ({reason}). Set GCU_ZOO_CACHE.", stacklevel=1)
+        return array

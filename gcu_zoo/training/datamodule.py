@@ -1,0 +1,210 @@
+"""The one DataModule."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from statistics import median_low
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+
+from gcu_zoo.data.augment import augmentation_name, create_augmentation, to_images
+from gcu_zoo.data.batches import Batch, Batches, TrainingBatches
+from gcu_zoo.data.sources import DATASETS, Source, dataset_name, load_source
+from gcu_zoo.data.splits import assign_splits, spread_over_classes
+from gcu_zoo.errors import InputError
+from gcu_zoo.hardware import usable_cores
+
+MAX_IMAGE_SIZE = 4096
+# A data set whose uint8 pixels fit these budgets is kept on the device. Any other is streamed.
+SMALL_IMAGE_SIZE = 64
+RESIDENT_BYTES_SMALL_IMAGES = 2**30
+RESIDENT_BYTES_LARGE_IMAGES = 2**26
+
+
+class ImageData(LightningDataModule):
+    """Labelled images, as batches of float32 in [0, 1] (channels-last) and int64 labels.
+
+    Args:
+        dataset: digits, cifar10, cifar100, imagenette, or folder for your own images.
+        root: The folder with the images. Without it, CIFAR and Imagenette are downloaded.
+        batch_size: Images per step and process.
+        image_size: The side of the square that the model sees. By default the data set's own.
+        augment: none, shift, shift_flip, crop_flip or resized_crop; true for the data set's usual one.
+        val_fraction: The share of each training class to hold out for validation.
+        split_seed: Decides which images are held out. The run's seed does not.
+        num_workers: Processes that decode images. By default one per core, at most 8.
+    """
+
+    def __init__(
+        self,
+        dataset: str = "digits",
+        root: str | None = None,
+        batch_size: int = 32,
+        image_size: int | None = None,
+        augment: bool | str | None = True,
+        val_fraction: float | None = None,
+        split_seed: int = 0,
+        num_workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.dataset, self.root = dataset_name(dataset), root
+        self._defaults = DATASETS[self.dataset]
+        self.augment = augmentation_name(augment, self._defaults.augment)
+        self.batch_size = _whole("batch_size", batch_size, 1, 2**20)
+        self.split_seed = _whole("split_seed", split_seed, 0, 2**32 - 1)
+        self.num_workers = None if num_workers is None else _whole("num_workers", num_workers, 0, 256)
+        if image_size is not None:
+            self.image_size = _whole("image_size", image_size, 1, MAX_IMAGE_SIZE)
+        if val_fraction is not None and not 0 <= val_fraction < 1:
+            raise InputError(f"data.val_fraction must be at least 0 and below 1, not {val_fraction}.")
+        self.val_fraction = val_fraction
+        self._seed: int | None = None
+        self._resident: torch.Tensor | None = None
+
+    @property
+    def seed(self) -> int:
+        """With the epoch, it decides the order and the augmentation. By default `seed_everything`'s."""
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self._seed is None else self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+
+    @property
+    def classes(self) -> list[str]:
+        return self._source.classes
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def class_counts(self) -> list[int]:
+        """The training images of each class."""
+        return np.bincount(self._source.labels[self._splits["train"]], minlength=self.num_classes).tolist()
+
+    @property
+    def has_test(self) -> bool:
+        return "test" in self._splits
+
+    @property
+    def val_is_test(self) -> bool:
+        return self._splits["val"] is self._splits.get("test")
+
+    @cached_property
+    def image_size(self) -> int:
+        """For a folder, its typical image's shorter side, kept within 32 to 224."""
+        if self._defaults.image_size:
+            return self._defaults.image_size
+        images = self._source.images
+        sample = np.unique(np.linspace(0, len(images) - 1, 15).astype(int))
+        return min(224, max(32, median_low(min(images.image(index).size) for index in sample)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the images, labels and splits, the same on any machine and path."""
+        digest = hashlib.sha256(self._source.images.digest() + json.dumps(self.classes).encode())
+        for name, values in [("labels", self._source.labels), *sorted(self._splits.items())]:
+            digest.update(name.encode() + values.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+    @property
+    def is_streamed(self) -> bool:
+        small = self.image_size <= SMALL_IMAGE_SIZE
+        budget = RESIDENT_BYTES_SMALL_IMAGES if small else RESIDENT_BYTES_LARGE_IMAGES
+        return len(self._source.images) * self.image_size**2 * 3 > budget
+
+    def sample_batch(self, split: str, count: int) -> Batch:
+        """Up to `count` fixed, unaugmented images spread over the classes, on the CPU."""
+        indices = spread_over_classes(self._indices(split), self._source.labels)[:count]
+        pixels = self._source.images.pixels(indices, self.image_size)
+        return to_images(pixels), torch.from_numpy(self._source.labels[indices])
+
+    def setup(self, stage: str | None = None) -> None:
+        if not self.is_streamed:
+            self._resident_pixels()
+        elif stage in ("fit", None):  # a bad training image shows in the first epoch, these only after it
+            held_out = [indices for split, indices in self._splits.items() if split != "train"]
+            self._source.images.check_readable(np.unique(np.concatenate(held_out)), self._workers)
+
+    def train_dataloader(self) -> TrainingBatches:
+        return TrainingBatches(
+            **self._batch_arguments("train"),
+            augmentation=create_augmentation(self.augment, self.image_size, self._defaults.may_flip),
+            seed_and_epoch=lambda: (self.seed, self.trainer.current_epoch if self.trainer else 0),
+        )
+
+    def val_dataloader(self) -> Batches:
+        return Batches(**self._batch_arguments("val"))
+
+    def test_dataloader(self) -> Batches:
+        return Batches(**self._batch_arguments("test"))
+
+    @cached_property
+    def _source(self) -> Source:
+        return load_source(self.dataset, self.root, self.split_seed)
+
+    @cached_property
+    def _splits(self) -> dict[str, np.ndarray]:
+        return assign_splits(self._source.parts, self._source.labels, self.val_fraction, self.split_seed)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    @property
+    def _workers(self) -> int:
+        if self.num_workers is not None:
+            return self.num_workers
+        return min(8, usable_cores() // (self.trainer.num_devices if self.trainer else 1))
+
+    def _indices(self, split: str) -> np.ndarray:
+        if split not in self._splits:
+            raise InputError(f"{self.root} has no {split} split. `gcu-zoo validate` scores its val/ folder.")
+        return self._splits[split]
+
+    def _batch_arguments(self, split: str) -> dict[str, Any]:
+        return {
+            "indices": self._indices(split),
+            "labels": self._source.labels,
+            "read": self._read,
+            "batch_size": self.batch_size,
+            "device": self._device,
+            "rank": self.trainer.global_rank if self.trainer else 0,
+            "world_size": self.trainer.world_size if self.trainer else 1,
+        }
+
+    def _resident_pixels(self) -> torch.Tensor:
+        if self._resident is None:
+            self._resident = torch.from_numpy(self._source.images.all_pixels(self.image_size, self._workers))
+        self._resident = self._resident.to(self._device)
+        return self._resident
+
+    def _read(self, indices: np.ndarray, sizes: list[int]) -> Iterator[torch.Tensor]:
+        device = self._device
+        if self.is_streamed:
+            batches = np.split(indices, np.cumsum(sizes[:-1], dtype=int))
+            streamed = self._source.images.stream(
+                batches, self.image_size, self._workers, device.type == "cuda"
+            )
+            return (pixels.to(device, non_blocking=device.type == "cuda") for pixels in streamed)
+        resident = self._resident_pixels()
+        return (
+            resident.index_select(0, batch) for batch in torch.tensor(indices, device=device).split(sizes)
+        )
+
+
+def _whole(key: str, value: Any, least: int, most: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not least <= value <= most
+        or value % 1
+    ):
+        raise InputError(f"data.{key} must be a whole number from {least} to {most}, not {value!r}.")
+    return int(value)
