@@ -83,6 +83,11 @@ def registered_norm_scale(name: str) -> float:
     return _entry(name).norm_scale
 
 
+def registered_name(module: nn.Module) -> str | None:
+    """The name that a module's class is registered under, if it is."""
+    return next((name for name, entry in _ACTIVATIONS.items() if entry.factory is type(module)), None)
+
+
 def _entry(name: str) -> _Entry:
     if (key := activation_name(name)) == NATIVE:
         raise InputError(f"{name!r} stands for an architecture's own activation, so it can't be built alone.")

@@ -1,0 +1,30 @@
+"""The paper's compact CNN: four convolutions and one hidden dense layer."""
+
+from torch import Tensor, nn
+
+from gcu_zoo.models.building import dense_after_flatten, widen, xavier_init
+
+
+class CompactCNN(nn.Module):
+    def __init__(self, num_classes: int = 10, image_size: int = 32, width: float = 1.0) -> None:
+        super().__init__()
+        narrow, wide, hidden = (widen(channels, width) for channels in (32, 64, 512))
+        side = ((image_size - 2) // 2 - 2) // 2
+        self.image_size = image_size
+        self.conv1, self.act1 = nn.Conv2d(3, narrow, 3, padding=1), nn.ReLU()
+        self.conv2, self.act2 = nn.Conv2d(narrow, narrow, 3), nn.ReLU()
+        self.pool1, self.drop1 = nn.MaxPool2d(2), nn.Dropout(0.25)
+        self.conv3, self.act3 = nn.Conv2d(narrow, wide, 3, padding=1), nn.ReLU()
+        self.conv4, self.act4 = nn.Conv2d(wide, wide, 3), nn.ReLU()
+        self.pool2, self.drop2 = nn.MaxPool2d(2), nn.Dropout(0.25)
+        self.dense = dense_after_flatten(wide, side, hidden, image_size, smallest=10)
+        self.dense_act, self.drop3 = nn.ReLU(), nn.Dropout(0.5)
+        self.head = nn.Linear(hidden, num_classes)
+        xavier_init(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.act1(self.conv1(x))
+        x = self.drop1(self.pool1(self.act2(self.conv2(x))))
+        x = self.act3(self.conv3(x))
+        x = self.drop2(self.pool2(self.act4(self.conv4(x))))
+        return self.head(self.drop3(self.dense_act(self.dense(x.flatten(1)))))

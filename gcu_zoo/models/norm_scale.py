@@ -1,0 +1,37 @@
+"""Start the normalisation layers in front of an oscillating activation at a lower scale."""
+
+import math
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from gcu_zoo.activations.registry import list_activations, registered_norm_scale
+from gcu_zoo.errors import InputError
+
+_APPLIED = "_gcu_zoo_norm_scale"
+
+
+def parse_norm_scale(norm_scale: float | str) -> float | None:
+    """A positive number, or None for `auto`."""
+    if str(norm_scale).strip().lower() == "auto":
+        return None
+    with suppress(TypeError, ValueError):
+        if 0 < float(norm_scale) < math.inf and not isinstance(norm_scale, bool):
+            return float(norm_scale)
+    raise InputError(f"norm_scale must be auto or a positive number (1.0 turns it off), not {norm_scale!r}.")
+
+
+def auto_factor(activation: str) -> float:
+    return registered_norm_scale(activation) if activation in list_activations() else 1.0
+
+
+def scale_norm(norm: nn.Module, factor: float, old_activation: str) -> None:
+    """Bring a layer's scale to `factor` times what it was before any swap. A lowered scale is never raised."""
+    # Weights that were loaded carry no mark, but the activation that they were trained with tells.
+    applied = getattr(norm, _APPLIED, auto_factor(old_activation))
+    if factor == 1 or (applied != 1 and factor >= applied) or not isinstance(norm.weight, nn.Parameter):
+        return
+    with torch.no_grad():
+        norm.weight.mul_(factor / applied)
+    setattr(norm, _APPLIED, factor)

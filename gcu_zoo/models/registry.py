@@ -1,0 +1,162 @@
+"""Architectures by name."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from gcu_zoo.activations.registry import NATIVE, activation_name
+from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.models import timm_models
+from gcu_zoo.models.compact_cnn import CompactCNN
+from gcu_zoo.models.norm_scale import parse_norm_scale
+from gcu_zoo.models.replace import Request, swap
+from gcu_zoo.models.resnet import CifarResNet
+from gcu_zoo.models.selection import Sites, parse_sites
+from gcu_zoo.models.trace import Call, TraceError, blank_images, trace
+from gcu_zoo.models.vgg import VGG16
+
+MAX_IMAGE_SIZE = 4096
+Triple = tuple[float, float, float]
+
+_BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "compact_cnn": CompactCNN,
+    "vgg16": partial(VGG16, False),
+    "vgg16_bn": partial(VGG16, True),
+    "resnet20": partial(CifarResNet, 3),
+    "resnet56": partial(CifarResNet, 9),
+}
+_MODELS = dict(_BUILT_IN)
+
+
+def register_model(name: str, factory: Callable[..., nn.Module]) -> None:
+    """Add an architecture, built by `factory(num_classes=..., **arch_args)`.
+
+    A factory that has a parameter named `image_size` or `pretrained` is given that too.
+    """
+    key = name.lower()
+    if not re.fullmatch(r"\w[\w.-]*", key):
+        raise InputError(f"architecture name {name!r} may have only letters, digits, '_', '.' and '-'.")
+    if key in _MODELS:
+        raise InputError(f"the architecture name {name!r} is taken.")
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise InputError(f"architecture {name!r} needs a class or a function that returns a new nn.Module.")
+    _MODELS[key] = factory
+
+
+def list_models() -> list[str]:
+    """The built-in and registered architectures, then timm's."""
+    return [*sorted(_MODELS), *timm_models.timm_names()]
+
+
+def model_name(arch: str) -> str:
+    """The one spelling of an architecture's name."""
+    key = str(arch).strip().lower()
+    if key in _MODELS:
+        return key
+    if key.startswith(timm_models.PREFIX):
+        return timm_models.checked_name(key)
+    if (in_timm := timm_models.PREFIX + key).partition(".")[0] in timm_models.timm_names():
+        raise InputError(f"unknown architecture {arch!r}. Did you mean {in_timm}?")
+    error = unknown_name("architecture", arch, _MODELS)
+    raise InputError(f"{error} timm's are named timm/<name>. One of your own needs --import.")
+
+
+def input_normalisation(model: nn.Module) -> tuple[Triple, Triple]:
+    """The mean and standard deviation that the model expects to be applied to pixels in [0, 1]."""
+    config = getattr(model, "pretrained_cfg", None) or {}
+    mean, std = (torch.tensor(config.get(key, [unit]), dtype=torch.float64) for key, unit in _PLAIN_PIXELS)
+    return tuple(mean.expand(3).tolist()), tuple(std.expand(3).tolist())
+
+
+_PLAIN_PIXELS = (("mean", 0.0), ("std", 1.0))
+
+
+def create_model(
+    arch: str,
+    *,
+    num_classes: int = 10,
+    image_size: int | None = None,
+    conv_activation: str | None = None,
+    dense_activation: str | None = None,
+    activation_args: dict[str, Any] | None = None,
+    sites: Sites = None,
+    norm_scale: float | str = "auto",
+    pretrained: bool = False,
+    **arch_args: Any,
+) -> nn.Module:
+    """Build an architecture, then replace its activations as `replace_activations` does."""
+    arch = model_name(arch)
+    activations = {"conv": activation_name(conv_activation), "dense": activation_name(dense_activation)}
+    request = Request(activations, activation_args or {}, parse_sites(sites), parse_norm_scale(norm_scale))
+    model = _build(arch, num_classes, image_size, pretrained, arch_args)
+    at_image_size = None
+    if image_size and arch not in _BUILT_IN:
+        try:
+            at_image_size = trace(model, blank_images(model, image_size))
+        except TraceError as error:
+            raise InputError(
+                f"{arch} can't take RGB images of image_size {image_size}: {error.__cause__}"
+            ) from error
+    if set(activations.values()) != {NATIVE}:
+        calls = _native_calls(model, at_image_size)
+        # ReLU in the dense layers is every recipe's default, so it is fine where there are none.
+        if request.wanted != {"dense": "relu"} or any(call.kind == "dense" for call in calls):
+            swap(model, calls, request, pretrained=pretrained)
+    return model
+
+
+def _native_calls(model: nn.Module, at_image_size: list[Call] | None) -> list[Call]:
+    """The sites at the model's own resolution where it has one, because small images make maps look pooled."""
+    try:
+        return trace(model)
+    except TraceError as error:
+        if at_image_size is None:
+            raise InputError(f"{error.summary} Give the image_size that it takes.") from error
+        return at_image_size
+
+
+def _build(
+    arch: str, num_classes: int, image_size: int | None, pretrained: bool, arch_args: dict[str, Any]
+) -> nn.Module:
+    if not isinstance(num_classes, int) or num_classes < (0 if arch not in _BUILT_IN else 1):
+        raise InputError(f"num_classes must be a positive whole number, not {num_classes!r}.")
+    if image_size is not None and not (isinstance(image_size, int) and 0 < image_size <= MAX_IMAGE_SIZE):
+        raise InputError(f"image_size must be a whole number from 1 to {MAX_IMAGE_SIZE}, not {image_size!r}.")
+    try:
+        if arch in _MODELS:
+            model = _call_factory(_MODELS[arch], num_classes, image_size, pretrained, arch_args)
+        else:
+            model = timm_models.build(arch, num_classes, image_size, pretrained, arch_args)
+    except InputError as error:
+        raise InputError(f"{arch}: {error}") from error
+    except Exception as error:
+        raise InputError(
+            f"{arch} can't be built with image_size {image_size} and arch_args {arch_args}:"
+            f" {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the factory of {arch} gave {type(model).__name__}, not an nn.Module.")
+    return model
+
+
+def _call_factory(
+    factory: Callable[..., nn.Module],
+    num_classes: int,
+    image_size: int | None,
+    pretrained: bool,
+    arch_args: dict[str, Any],
+) -> nn.Module:
+    parameters = inspect.signature(factory).parameters
+    if pretrained and "pretrained" not in parameters:
+        raise InputError("it has no pretrained weights. Use a timm/<name>, or load `weights` of your own.")
+    offered = {"image_size": image_size, "pretrained": pretrained}
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in sorted(arch_args.keys() - parameters.keys()):
+            raise unknown_name("key of arch_args", key, parameters.keys() - {"num_classes", *offered})
+    given = {key: value for key, value in offered.items() if key in parameters and value is not None}
+    return factory(num_classes=num_classes, **given, **arch_args)

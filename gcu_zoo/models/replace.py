@@ -1,0 +1,218 @@
+"""The hook: replace a model's activations, chosen by data flow."""
+
+import warnings
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from gcu_zoo.activations.registry import NATIVE, activation_name, create_activation
+from gcu_zoo.errors import InputError
+from gcu_zoo.models import recognise
+from gcu_zoo.models.adapters import Function, InPlaceSafe, PerCall, bare, reroute_functions
+from gcu_zoo.models.norm_scale import auto_factor, parse_norm_scale, scale_norm
+from gcu_zoo.models.selection import Sites, parse_sites, select
+from gcu_zoo.models.stand_in import placement, private_randomness
+from gcu_zoo.models.trace import KINDS, Call, trace
+
+_ARGS_MARK = "_gcu_zoo_activation_args"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of an activation. `kind` is conv, gate or dense; `old` and `new` are activations' names."""
+
+    name: str
+    kind: str
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Request:
+    activations: dict[str, str]  # by kind
+    activation_args: dict[str, Any]
+    sites: list[str] | None
+    norm_scale: float | None  # None is auto
+
+    @property
+    def wanted(self) -> dict[str, str]:
+        return {kind: name for kind, name in self.activations.items() if name != NATIVE}
+
+
+def replace_activations(
+    model: nn.Module,
+    conv: str | None = "gcu",
+    *,
+    dense: str | None = None,
+    gate: str | None = None,
+    activation_args: dict[str, Any] | None = None,
+    sites: Sites = None,
+    norm_scale: float | str = "auto",
+    example_inputs: Any = None,
+) -> list[Site]:
+    """Replace activations in place, and return the replaced sites in forward order.
+
+    `conv` goes where the input still has spatial extent, `gate` where it is pooled and flows back into a map,
+    and `dense` where it never does. `sites` picks among those by name glob, index or slice. `norm_scale` is a
+    factor on the scale of the normalisation layers that feed them. `example_inputs` is needed for a model that
+    doesn't take RGB images: a tensor, a tuple of arguments or a dict of keyword arguments.
+    """
+    activations = dict(zip(KINDS, map(activation_name, (conv, gate, dense)), strict=True))
+    request = Request(activations, activation_args or {}, parse_sites(sites), parse_norm_scale(norm_scale))
+    if not request.wanted:
+        return []
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    return swap(model, trace(model, example_inputs), request)
+
+
+def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters of learnable activations: those that the hook made, torch's, and registered classes."""
+    modules = (module for module in model.modules() if recognise.is_named_activation(module))
+    return list(dict.fromkeys(parameter for module in modules for parameter in module.parameters()))
+
+
+def candidates(calls: list[Call], request: Request) -> list[Call]:
+    """The sites that `sites` numbers and picks from."""
+    return [call for call in calls if call.kind in request.wanted and call.reachable]
+
+
+def swap(model: nn.Module, calls: list[Call], request: Request, pretrained: bool = False) -> list[Site]:
+    """Carry out a request. All that can fail comes before the first change to the model."""
+    chosen = _choose(calls, request)
+    arguments = _arguments(request)
+    sites, replacements = [], {}
+    for call in chosen:
+        kind = str(call.kind)
+        name, old = request.wanted[kind], call.activation(model)
+        sites.append(Site(call.name, kind, recognise.activation_label(old), name))
+        new = _create(model, name, arguments[name])
+        if not _same_activation(bare(old), new):
+            replacements[call] = new
+    if replacements and (pretrained or _looks_trained(model)):
+        warnings.warn(
+            "replacing the activations of pretrained weights destroys their accuracy until they are trained again.",
+            stacklevel=3,
+        )
+    by_path = defaultdict(list)
+    for call in calls:
+        by_path[call.path].append(call)
+    for path in dict.fromkeys(call.path for call in replacements):
+        _install(model, by_path[path], replacements)
+    if replacements:
+        _leave_fused_transformer_path(model)
+    for call, site in zip(chosen, sites, strict=True):
+        for norm in call.norms:
+            scale_norm(model.get_submodule(norm), request.norm_scale or auto_factor(site.new), site.old)
+    return sites
+
+
+def _choose(calls: list[Call], request: Request) -> list[Call]:
+    if missed := [call.name for call in calls if call.kind in request.wanted and not call.reachable]:
+        warnings.warn(
+            f"these activations stay, because they aren't called through a registered module or from a module's"
+            f" own forward: {', '.join(missed)}. Make each an nn.Module attribute to have it replaced.",
+            stacklevel=4,
+        )
+    if not (offered := candidates(calls, request)):
+        counts = Counter(call.kind for call in calls if call.reachable)
+        has = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
+        raise InputError(f"the model has no {' or '.join(request.wanted)} site to replace. Its sites: {has}.")
+    chosen = [offered[at] for at in sorted(select([call.name for call in offered], request.sites))]
+    for kind, name in request.wanted.items():
+        if name != "relu" and not any(call.kind == kind for call in chosen):
+            reason = "sites picks" if any(call.kind == kind for call in offered) else "the model has"
+            warnings.warn(f"the {kind} activation {name} is unused: {reason} no {kind} site.", stacklevel=4)
+    return chosen
+
+
+def _arguments(request: Request) -> dict[str, dict[str, Any]]:
+    """`activation_args` go to each of the requested activations that takes them. One must."""
+    arguments, refusals = {}, []
+    for name in dict.fromkeys(request.wanted.values()):
+        try:
+            with private_randomness(placement(nn.Identity())[0]):
+                create_activation(name, **request.activation_args)
+            arguments[name] = request.activation_args
+        except InputError as error:
+            arguments[name] = {}
+            refusals.append(error)
+    if len(refusals) == len(arguments):
+        raise refusals[0]
+    return arguments
+
+
+def _create(model: nn.Module, name: str, arguments: dict[str, Any]) -> nn.Module:
+    module = create_activation(name, **arguments).to(*placement(model))
+    vars(module).update({recognise.NAME_MARK: name, _ARGS_MARK: dict(arguments)})
+    return module
+
+
+def _same_activation(old: nn.Module, new: nn.Module) -> bool:
+    if recognise.activation_label(old) != recognise.activation_label(new):
+        return False
+    if isinstance(old, Function):
+        return not old.args and old.kwargs.keys() <= {"inplace"} and not getattr(new, _ARGS_MARK)
+    if hasattr(old, _ARGS_MARK):
+        return getattr(old, _ARGS_MARK) == getattr(new, _ARGS_MARK)
+    settings = [
+        key for key, value in vars(new).items() if isinstance(value, str | float | int) and key[0] != "_"
+    ]
+    return all(getattr(old, key, None) == getattr(new, key) for key in {*settings} - {"inplace", "training"})
+
+
+def _looks_trained(model: nn.Module) -> bool:
+    """Normalisation layers start with one value for all channels' shifts and running means."""
+    norms = filter(recognise.is_norm, model.modules())
+    vectors = (getattr(norm, name, None) for norm in norms for name in ("bias", "running_mean"))
+    return any(isinstance(v, Tensor) and not v.is_meta and bool(v.min() != v.max()) for v in vectors)
+
+
+def _install(model: nn.Module, calls: list[Call], replacements: dict[Call, nn.Module]) -> None:
+    """Put the new activations at the one attribute that all of `calls` go through."""
+    holder, attribute = calls[0].holder(model)
+    modules = [
+        _guarded(replacements[call], call) if call in replacements else call.activation(model)
+        for call in calls
+    ]
+    forms = {
+        (repr(module), getattr(module, "write_back", None), call in replacements)
+        for module, call in zip(modules, calls, strict=True)
+    }
+    new = modules[0]
+    if len(calls) > 1 and (len(forms) > 1 or new.state_dict()):
+        new = PerCall(modules)
+        new.count_within(model.get_submodule(calls[0].scope))
+    old = getattr(holder, attribute, None)
+    if isinstance(old, nn.Module):
+        _keep_keys(old, new)
+    setattr(holder, attribute, new.train(getattr(old, "training", holder.training)))
+    if isinstance(holder, nn.TransformerDecoderLayer):
+        vars(holder)[attribute] = new  # or else a copy or a pickle of the layer goes back to ReLU
+    if calls[0].function:
+        reroute_functions(holder)
+
+
+def _guarded(activation: nn.Module, call: Call) -> nn.Module:
+    if call.modified_later or call.relies_on_in_place:
+        return InPlaceSafe(activation, write_back=call.relies_on_in_place)
+    return activation
+
+
+def _keep_keys(old: nn.Module, new: nn.Module) -> None:
+    """A learnable activation's values stay behind as buffers, so that the model's checkpoints still load."""
+    for key, value in old.state_dict().items():
+        if "." not in key and not hasattr(new, key):
+            new.register_buffer(key, value)
+
+
+def _leave_fused_transformer_path(model: nn.Module) -> None:
+    """In eval mode, torch's encoder runs a fused kernel with ReLU or GELU built in."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
