@@ -22,8 +22,9 @@
 #define BASELINE_HAS_FMA 0
 #endif
 
-#define BLOCK 256         /* elements between two looks for far inputs */
-#define FAR 8192.0f       /* beyond this the range reduction loses digits, and libm takes over */
+#define BLOCK 128           /* elements between two looks for far inputs */
+#define AHEAD 2048          /* bytes to prefetch; the hardware's own prefetcher stops at each page */
+#define FAR 8192.0f         /* beyond this the range reduction loses digits, and libm takes over */
 #define PARALLEL_FROM 32768 /* elements; torch's own grain size */
 
 typedef struct Job Job;
@@ -67,6 +68,7 @@ INLINE int32_t magnitude(float value) { return (int32_t)(bits_of(value) & 0x7fff
 /* x·cos x, or its slope cos x − x·sin x, for |x| ≤ FAR. */
 INLINE float near_result(float x, int slope, int fused) {
 #define MAD(a, b, c) (fused ? fmaf(a, b, c) : (a) * (b) + (c))
+#define SERIES(a, b, c, d) MAD(MAD(MAD(MAD(d, r2, c), r2, b), r2, a), r2, 1.0f)
     /* x = kπ + r with |r| ≤ π/2. Adding 1.5·2²³ rounds to an integer, and leaves k's parity in the last bit. */
     float shifted = MAD(x, 0.318309886f, 12582912.0f), k = shifted - 12582912.0f;
     /* π comes in pieces, so that the products with k lose nothing. */
@@ -74,11 +76,10 @@ INLINE float near_result(float x, int slope, int fused) {
                     : x - k * 3.140625f - k * 9.67502594e-4f - k * 1.50995799e-7f;
     /* Minimax polynomials, within 6e-8 of the cosine and 5e-9 of the sine. */
     float r2 = r * r;
-    float cosine = MAD(MAD(MAD(MAD(2.31903414e-5f, r2, -1.38557598e-3f), r2, 4.16639671e-2f), r2, -0.499999315f), r2, 1.0f);
-    float sine = MAD(MAD(MAD(MAD(2.59966259e-6f, r2, -1.98064386e-4f), r2, 8.33301526e-3f), r2, -0.166666567f), r2, 1.0f) * r;
+    float cosine = SERIES(-0.499999315f, 4.16639671e-2f, -1.38557598e-3f, 2.31903414e-5f);
+    float sine = SERIES(-0.166666567f, 8.33301526e-3f, -1.98064386e-4f, 2.59966259e-6f) * r;
     float result = slope ? MAD(-x, sine, cosine) : x * cosine;
     return float_of(bits_of(result) ^ bits_of(shifted) << 31);
-#undef MAD
 }
 
 static void redo_far_inputs(const Job *job, Py_ssize_t begin, Py_ssize_t end) {
@@ -104,11 +105,20 @@ INLINE int near_block(const void *__restrict x, const void *__restrict grad, voi
 }
 
 INLINE void blocks(const Job *job, Py_ssize_t begin, Py_ssize_t end, int backward, int bf16, int fused) {
-    for (; begin < end; begin += BLOCK) {
-        Py_ssize_t count = end - begin < BLOCK ? end - begin : BLOCK;
-        if (near_block(job->x, job->grad, job->out, begin, count, backward, bf16, fused))
-            redo_far_inputs(job, begin, begin + count);
+    const Py_ssize_t size = bf16 ? 2 : 4;
+    for (; begin + BLOCK <= end; begin += BLOCK) {
+        for (Py_ssize_t line = 0; line < BLOCK * size; line += 64) {
+            Py_ssize_t offset = begin * size + AHEAD + line;
+            PREFETCH((uintptr_t)job->x + offset);
+            PREFETCH((uintptr_t)job->out + offset);
+            if (backward)
+                PREFETCH((uintptr_t)job->grad + offset);
+        }
+        if (near_block(job->x, job->grad, job->out, begin, BLOCK, backward, bf16, fused))
+            redo_far_inputs(job, begin, begin + BLOCK);
     }
+    if (near_block(job->x, job->grad, job->out, begin, end - begin, backward, bf16, fused))
+        redo_far_inputs(job, begin, end);
 }
 
 /* Constant flags give each of the four cases a loop of its own, without branches. */

@@ -71,7 +71,7 @@ def _kernel_for(x: Tensor, grad: Tensor) -> Kernel | None:
 
 
 def _is_in_memory(x: Tensor) -> bool:
-    """Whether the values lie at x's address: not so for empty, meta, sparse, batched or lazily negated tensors."""
+    """Whether x's values lie at its address: not if it is empty, meta, sparse, batched or lazily negated."""
     return (
         type(x) in (Tensor, nn.Parameter)
         and torch._C._has_storage(x)

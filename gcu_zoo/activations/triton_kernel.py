@@ -12,7 +12,7 @@ FAR = tl.constexpr(8192.0)
 
 @triton.jit
 def _sine_and_cosine(x):  # type: ignore[no-untyped-def]
-    """The method of _cpu_kernel.c, which explains it. The library would reduce the range twice, with branches."""
+    """As in _cpu_kernel.c. The library's functions would reduce the range twice, with branches."""
     k = tl.floor(x * 0.318309886 + 0.5)
     r = x - k * 3.140625 - k * 9.67502594e-4 - k * 1.50995799e-7
     r2 = r * r
