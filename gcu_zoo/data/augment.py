@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Literal
 
 import numpy as np
 import torch
@@ -30,26 +31,28 @@ class Augmentation(ABC):
 
 
 class Shift(Augmentation):
-    """Whole-pixel shifts of up to `reach`, and flips, as one gather. `border` is a mode of numpy's `pad`."""
+    """Whole-pixel shifts of up to `reach`, and flips. `border` is a mode of numpy's `pad`."""
 
-    def __init__(self, size: int, reach: int, border: str, flip: bool) -> None:
-        padded = np.pad(np.arange(size), reach, border)  # type: ignore[call-overload]
-        lines = torch.from_numpy(padded).unfold(
-            0, size, 1
-        )  # for each shift, where each row or column is from
-        self.shifts, self.flip = len(lines), flip
-        self.lines = torch.cat([lines, lines.flip(1)])
+    def __init__(self, size: int, reach: int, border: Literal["edge", "reflect"], flip: bool) -> None:
+        # For each shift, where each row comes from; and the same for each byte within a row.
+        self.rows = torch.from_numpy(np.pad(np.arange(size), reach, border)).unfold(0, size, 1).contiguous()
+        columns = torch.cat([self.rows, self.rows.flip(1)]) if flip else self.rows
+        self.bytes = (columns[:, :, None] * 3 + torch.arange(3)).flatten(1)
 
     def draw(self, count: int, random: np.random.Generator) -> torch.Tensor:
-        return torch.from_numpy(
-            random.integers([self.shifts, self.shifts * (1 + self.flip)], size=(count, 2))
-        )
+        return torch.from_numpy(random.integers([len(self.rows), len(self.bytes)], size=(count, 2)))
 
     def __call__(self, pixels: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
-        self.lines = self.lines.to(pixels.device)
-        rows, columns = self.lines[choices].unbind(1)
-        which = torch.arange(len(pixels), device=pixels.device)
-        return to_images(pixels[which[:, None, None], rows[:, :, None], columns[:, None, :]])
+        count, size, device = len(pixels), pixels.shape[1], pixels.device
+        self.rows, self.bytes = self.rows.to(device), self.bytes.to(device)
+        vertical, horizontal = choices.unbind(1)
+        # Whole rows first, then bytes within them: a quarter of the time of one indexing by pixel.
+        rows = (
+            self.rows.index_select(0, vertical) + torch.arange(0, count * size, size, device=device)[:, None]
+        )
+        moved = pixels.view(count * size, -1).index_select(0, rows.view(-1)).view(count, size, -1)
+        within_rows = self.bytes.index_select(0, horizontal)[:, None].expand_as(moved)
+        return to_images(moved.gather(2, within_rows).view_as(pixels))
 
 
 class ResizedCrop(Augmentation):
