@@ -1,0 +1,81 @@
+"""Weights from a training run, with a recipe that names nothing on the machine it ran on."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gcu_zoo.errors import InputError
+from gcu_zoo.zoo.weight_format import Weights, check_format, damaged, read_json
+
+LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
+_PREFIX = "network."
+# Lists of what goes out, not of what stays, so that a key added later can't leak.
+_RECIPE_KEYS = {
+    "model": "norm_scale pretrained optimizer lr lr_decay schedule momentum weight_decay norm_weight_decay"
+    " label_smoothing class_weights",
+    "data": "dataset batch_size image_size augment val_fraction split_seed",
+    "trainer": "max_epochs max_steps precision devices num_nodes accumulate_grad_batches gradient_clip_val"
+    " gradient_clip_algorithm sync_batchnorm limit_train_batches limit_val_batches limit_test_batches",
+}
+_METRIC_KEYS = "accuracy balanced_accuracy loss samples split dataset epochs parameters"
+_RESULT_KEYS = "seed precision hardware versions train_seconds train_samples"
+
+
+def read_checkpoint(path: Path) -> Weights:
+    checkpoint = _load(path)
+    if not isinstance(checkpoint, dict) or not isinstance(about := checkpoint.get("gcu_zoo"), dict):
+        raise InputError(f"{path} is not a checkpoint of gcu-zoo.")
+    check_format(about.get("format"), path)
+    if about.get("image_size") is None:
+        raise InputError(
+            f"{path} records no image_size. Give Classifier one when you train without ImageData."
+        )
+    result_file = path.absolute().parent.parent / "result.json"
+    is_last = path.absolute().parts[-2:] == LAST_CHECKPOINT.parts
+    result = read_json(result_file, result_file.parent) if is_last and result_file.is_file() else {}
+    try:
+        return Weights(
+            model_args=checkpoint["hyper_parameters"],
+            state_dict={
+                key.removeprefix(_PREFIX): tensor
+                for key, tensor in checkpoint["state_dict"].items()
+                if key.startswith(_PREFIX)
+            },
+            metrics=_pick(result, _METRIC_KEYS) if result.get("status") == "finished" else {},
+            recipe=_recipe(about.get("config") or {}, result),
+            **{key: about[key] for key in ("classes", "image_size", "mean", "std")},
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise damaged(path, error) from error
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        try:
+            if zipfile.ZipFile(file).testzip():  # torch.load doesn't check the checksums
+                raise zipfile.BadZipFile
+        except Exception as error:
+            raise InputError(f"{path} is damaged, or not a checkpoint.") from error
+        file.seek(0)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise InputError(
+                f"{path} is not a checkpoint of gcu-zoo, which holds only plain data."
+            ) from error
+
+
+def _recipe(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    recipe: dict[str, Any] = {
+        name: _pick(config.get(name) or {}, keys) for name, keys in _RECIPE_KEYS.items()
+    }
+    if start := (config.get("model") or {}).get("weights"):
+        recipe["model"]["weights"] = start if start.startswith(("hf-hub:", "wandb:")) else "(local weights)"
+    setting = result.get("setting") or {}
+    return recipe | _pick(result, _RESULT_KEYS) | _pick(setting, "global_batch_size data.fingerprint code")
+
+
+def _pick(values: dict[str, Any], keys: str) -> dict[str, Any]:
+    return {key: values[key] for key in keys.split() if values.get(key) is not None}

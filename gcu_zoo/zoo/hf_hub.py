@@ -1,0 +1,79 @@
+"""Published models on the Hugging Face Hub."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gcu_zoo.errors import InputError
+from gcu_zoo.zoo.weight_format import CONFIG_FILE, PUBLISHED_FILES, WEIGHTS_FILE, read_config
+
+PREFIX = "hf-hub:"
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
+
+
+def download(source: str) -> Path:
+    """The model's folder in the Hub's cache."""
+    from huggingface_hub import hf_hub_download
+
+    repo, revision = _parse(source)
+    with _explained(f"can't download {source}"):
+        folder = Path(hf_hub_download(repo, CONFIG_FILE, revision=revision)).parent
+        read_config(folder, source)  # before the large file
+        hf_hub_download(repo, WEIGHTS_FILE, revision=folder.name)  # of the same commit
+    return folder
+
+
+def is_taken(destination: str) -> bool:
+    """Whether publishing there would replace a file. Raises if the login can't publish."""
+    from huggingface_hub import HfApi, get_token
+
+    repo, revision = _parse(destination)
+    if revision:
+        raise InputError(f"can't publish to {destination}: a revision is for loading. Leave out @{revision}.")
+    if not get_token():
+        raise InputError(f"can't publish to {destination}: not logged in to Hugging Face. {_LOG_IN}")
+    with _explained(f"can't publish to {destination}"):
+        api = HfApi()
+        if api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise InputError(
+                f"can't publish to {destination}: your Hugging Face token can't write. {_LOG_IN}"
+            )
+        return any(api.file_exists(repo, name) for name in PUBLISHED_FILES)
+
+
+def upload(destination: str, folder: Path, public: bool) -> None:
+    """All files in one commit. An existing repository keeps its visibility."""
+    from huggingface_hub import CommitOperationAdd, HfApi
+
+    repo, _ = _parse(destination)
+    with _explained(f"can't publish to {destination}"):
+        api = HfApi()
+        api.create_repo(repo, private=not public, exist_ok=True)
+        files = [CommitOperationAdd(name, folder / name) for name in PUBLISHED_FILES]
+        api.create_commit(repo, files, commit_message="Publish with gcu-zoo")
+
+
+def _parse(address: str) -> tuple[str, str | None]:
+    if not (match := re.fullmatch(r"([\w.-]+/[\w.-]+)/?(?:@(\S+))?", address[len(PREFIX) :])):
+        raise InputError(f"{address} is not of the form hf-hub:<org>/<repo>[@revision].")
+    return match[1], match[2]
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    reasons = {
+        errors.GatedRepoError: f"the repository is gated: ask for access on its page. {_LOG_IN}",
+        errors.RepositoryNotFoundError: f"there is no such repository, or it is private. {_LOG_IN}",
+        errors.RevisionNotFoundError: "there is no such revision.",
+        errors.RemoteEntryNotFoundError: f"it lacks {CONFIG_FILE} or {WEIGHTS_FILE}, so it is not gcu-zoo's.",
+    }
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the client passes on its HTTP library's errors, which have no common base
+        reason = next((text for kind, text in reasons.items() if isinstance(error, kind)), None)
+        raise InputError(f"{failure}: {reason or ' '.join(str(error).split())}") from error

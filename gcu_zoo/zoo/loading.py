@@ -1,0 +1,87 @@
+"""Weights from any source, and the model they make."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gcu_zoo.data.preprocess import Preprocess
+from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.zoo import hf_hub, wandb_artifacts
+from gcu_zoo.zoo.checkpoints import LAST_CHECKPOINT, read_checkpoint
+from gcu_zoo.zoo.weight_format import CONFIG_FILE, WEIGHTS_FILE, Weights, read_published
+
+SHIPPED_FOLDER = Path(__file__).with_name("weights")
+
+
+def list_pretrained() -> list[str]:
+    """The names, `<arch>.<tag>`, of the weights inside the package."""
+    return sorted(config.parent.name for config in SHIPPED_FOLDER.glob(f"*/{CONFIG_FILE}"))
+
+
+def load_pretrained(source: str | Path) -> nn.Module:
+    """A trained network in eval mode on the CPU, with `.classes` and `.preprocess`.
+
+    `source` is a shipped name, a published folder, a run folder, a `.ckpt` file,
+    `hf-hub:<org>/<repo>[@revision]` or `wandb:<entity>/<project>/<artifact>:<alias>`.
+    """
+    from gcu_zoo.models import create_model
+
+    weights = read_weights(source)
+    args = dict(weights.model_args)
+    arch, arch_args = args.pop("arch"), args.pop("arch_args")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = create_model(
+                arch,
+                num_classes=len(weights.classes),
+                image_size=weights.image_size,
+                pretrained=False,
+                norm_scale=1.0,
+                **args,
+                **arch_args,
+            )
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(f"can't build the model of {source}: {error}") from error
+    try:
+        model.load_state_dict(weights.state_dict)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[-1].strip()[:300]
+        raise InputError(f"the weights of {source} don't fit its network, {arch}: {reason}") from error
+    # Through __dict__, which leaves alone a submodule of either name in a user's network.
+    vars(model).update(classes=weights.classes, preprocess=Preprocess(**weights.preprocessing))
+    return model.eval()
+
+
+def read_weights(source: str | Path) -> Weights:
+    """What `load_pretrained` builds its model from. Runs no code that the source names."""
+    source = str(source)
+    if source.lower().startswith(hf_hub.PREFIX):
+        return read_published(hf_hub.download(source), source)
+    if source.lower().startswith(wandb_artifacts.PREFIX):
+        with tempfile.TemporaryDirectory() as folder:
+            wandb_artifacts.download(source, Path(folder), (CONFIG_FILE, WEIGHTS_FILE))
+            return read_published(Path(folder), source)
+    if source.lower() in list_pretrained():
+        return read_published(SHIPPED_FOLDER / source.lower(), source)
+    path = Path(source).expanduser()
+    if path.is_file():
+        is_published = path.name in (WEIGHTS_FILE, CONFIG_FILE)
+        return read_published(path.parent, path.parent) if is_published else read_checkpoint(path)
+    if not path.is_dir():
+        raise _not_found(source)
+    if (path / LAST_CHECKPOINT).is_file():
+        return read_checkpoint(path / LAST_CHECKPOINT)
+    if (path / "config.yaml").is_file() and not (path / CONFIG_FILE).is_file():
+        raise InputError(f"the run {path} has no {LAST_CHECKPOINT}, which is written after each epoch.")
+    return read_published(path, source)
+
+
+def _not_found(source: str) -> InputError:
+    names = list_pretrained()
+    shipped = f"and {unknown_name('shipped name', source, names)}" if names else "and no weights ship yet."
+    return InputError(
+        f"no weights at {source}: there is no such file or folder, {shipped}"
+        " Remote ones are hf-hub:<org>/<repo> or wandb:<entity>/<project>/<artifact>:<alias>."
+    )

@@ -1,0 +1,92 @@
+"""The README.md of a published model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from gcu_zoo.activations.registry import NATIVE
+from gcu_zoo.files import markdown_table, markdown_text
+from gcu_zoo.zoo.weight_format import LIBRARY
+
+_CLASSES_SHOWN = 100
+_CREDITS = {
+    "digits": "scikit-learn's copy of the UCI handwritten digits, by E. Alpaydin and C. Kaynak",
+    "cifar10": "CIFAR-10, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton",
+    "cifar100": "CIFAR-100, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton",
+    "imagenette": "Imagenette, by Jeremy Howard, a subset of ImageNet (Deng et al., 2009)",
+}
+
+
+def model_card(config: dict[str, Any], address: str | None) -> str:
+    """`config` is config.json's content. `address` loads the model, and is None for a folder."""
+    model, recipe, classes = config["model"], config["recipe"], config["classes"]
+    dataset = recipe.get("data", {}).get("dataset", "folder")
+    conv, dense = (_activation(model[key]) for key in ("conv_activation", "dense_activation"))
+    sites = (
+        "" if model["sites"] is None else f" Only these sites are swapped: {markdown_text(model['sites'])}."
+    )
+    header = {"library_name": LIBRARY, "pipeline_tag": "image-classification", "tags": ["pytorch", LIBRARY]}
+    more = (
+        f", and {len(classes) - _CLASSES_SHOWN} more in config.json" if len(classes) > _CLASSES_SHOWN else ""
+    )
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {markdown_text(model['arch'])} with {conv}",
+        f"An image classifier trained with gcu-zoo on {_CREDITS.get(dataset, 'a folder of images')}."
+        f" It has {conv} after its convolutions and {dense} after its dense layers.{sites}",
+        "## Results",
+        _results(config),
+        "## Use",
+        _snippet(address, has_own_code="code" in recipe),
+        "## Classes",
+        f"In the order of the outputs: {markdown_text(', '.join(classes[:_CLASSES_SHOWN]))}{more}.",
+        "## Recipe",
+        markdown_table(["key", "value"], [*_flatten(model, "model."), *_flatten(recipe)]),
+        "## Files",
+        f"`model.safetensors` is in {config['dtype']}, with SHA-256 `{config['sha256']}`."
+        " `config.json` has all that rebuilds the model.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _activation(name: str | None) -> str:
+    return "its own activation" if str(name).lower() in ("none", NATIVE) else markdown_text(name)
+
+
+def _results(config: dict[str, Any]) -> str:
+    metrics = config["metrics"]
+    shown = {"split": "", "samples": ",", "accuracy": ".2%", "balanced_accuracy": ".2%", "loss": ".4f"}
+    cells = {
+        key.replace("_", " "): format(metrics[key], spec) for key, spec in shown.items() if key in metrics
+    }
+    note = "One run, scored after its last epoch"
+    if config["dtype"] == "float16":
+        note += ", before the weights were rounded to fp16. `gcu-zoo test` scores the rounded ones"
+    return f"{markdown_table(list(cells), [list(cells.values())])}\n\n{note}."
+
+
+def _snippet(address: str | None, has_own_code: bool) -> str:
+    lines = [
+        "from PIL import Image",
+        "",
+        "from gcu_zoo import load_pretrained",
+        "",
+        f"model = load_pretrained({address!r})" if address else 'model = load_pretrained(".")  # this folder',
+        'image = Image.new("RGB", (224, 224), "grey")  # or Image.open("photo.jpg")',
+        "logits = model(model.preprocess(image).unsqueeze(0))",
+        "print(model.classes[logits.argmax()])",
+    ]
+    note = (
+        "This model was trained with its author's own code, which is not published here. If that registers"
+        " its activation or network, import it first, or give it to a command with `--import`.\n\n"
+    )
+    return note * has_own_code + "\n".join(["```python", *lines, "```"])
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,92 @@
+"""Writing a finished run's model to a folder, the Hugging Face Hub or W&B."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from gcu_zoo.errors import InputError
+from gcu_zoo.files import write_text
+from gcu_zoo.zoo import hf_hub, wandb_artifacts
+from gcu_zoo.zoo.loading import read_weights
+from gcu_zoo.zoo.model_card import model_card
+from gcu_zoo.zoo.weight_format import CARD_FILE, PUBLISHED_FILES, Weights, write_published
+
+_PATH_OR_TOKEN = re.compile(r"[/\\]\w|~[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|hf_[A-Za-z0-9]{30}")
+
+
+def check_destination(destination: str, *, overwrite: bool = False, public: bool = False) -> None:
+    """Raise InputError if publishing there can't work, or would replace something unasked."""
+    is_hub = destination.lower().startswith(hf_hub.PREFIX)
+    if public and not is_hub:
+        raise InputError("--public is for hf-hub: repositories. A W&B artifact has its project's visibility.")
+    if is_hub:
+        taken = hf_hub.is_taken(destination)
+    elif destination.lower().startswith(wandb_artifacts.PREFIX):
+        taken = wandb_artifacts.is_taken(destination)
+    else:
+        taken = _is_folder_taken(destination)
+    if taken and not overwrite:
+        raise InputError(
+            f"{destination} already has a model or a {CARD_FILE}."
+            " Choose another place, or replace it with `gcu-zoo publish --overwrite`."
+        )
+
+
+def publish(
+    run: str | Path, destination: str, *, fp16: bool = False, public: bool = False, overwrite: bool = False
+) -> str:
+    """Publish a finished run, or a model published before. Returns what `load_pretrained` finds it by."""
+    weights = read_weights(run)
+    _check_publishable(weights, run)
+    check_destination(destination, overwrite=overwrite, public=public)
+    is_hub = destination.lower().startswith(hf_hub.PREFIX)
+    if not is_hub and not destination.lower().startswith(wandb_artifacts.PREFIX):
+        folder = Path(destination).expanduser()
+        _write(folder, weights, fp16, address=None)
+        return str(folder)
+    address = destination if is_hub else wandb_artifacts.full_address(destination)
+    with tempfile.TemporaryDirectory() as staging:
+        _write(Path(staging), weights, fp16, address)
+        if is_hub:
+            hf_hub.upload(address, Path(staging), public)
+        else:
+            wandb_artifacts.upload(address, Path(staging))
+    return address
+
+
+def _write(folder: Path, weights: Weights, fp16: bool, address: str | None) -> None:
+    write_text(folder / CARD_FILE, model_card(write_published(folder, weights, fp16), address))
+
+
+def _is_folder_taken(destination: str) -> bool:
+    if not destination or re.match(r"[\w-]{2,}:", destination):
+        raise InputError(
+            f"can't publish to {destination!r}. A destination is a folder, hf-hub:<org>/<repo>"
+            " or wandb:<entity>/<project>/<artifact>[:<alias>]."
+        )
+    folder = Path(destination).expanduser().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"can't publish to {destination}: {nearest} is not a folder that you can write to.")
+    return any((folder / name).exists() for name in PUBLISHED_FILES)
+
+
+def _check_publishable(weights: Weights, run: str | Path) -> None:
+    if not weights.metrics:
+        raise InputError(
+            f"{run} is not a finished run, so it has no figures: it diverged, or has no result.json."
+        )
+    if any(tensor.isnan().any() for tensor in weights.state_dict.values()):
+        raise InputError(f"the weights of {run} hold NaN.")
+    _refuse_local_values("model", weights.model_args)
+
+
+def _refuse_local_values(key: str, value: Any) -> None:
+    """The model can't be rebuilt without its arguments, so they can't just be left out."""
+    if isinstance(value, str) and _PATH_OR_TOKEN.match(value):
+        raise InputError(f"{key} looks like a local path or a token, and would be published with the model.")
+    if isinstance(value, dict | list | tuple):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_local_values(f"{key}.{name}", item)

@@ -1,0 +1,158 @@
+"""A trained model as plain data, and the published folder that holds it."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from gcu_zoo.errors import InputError
+from gcu_zoo.files import FORMAT, replacing, write_json
+
+WEIGHTS_FILE, CONFIG_FILE, CARD_FILE = "model.safetensors", "config.json", "README.md"
+PUBLISHED_FILES = (WEIGHTS_FILE, CARD_FILE, CONFIG_FILE)
+LIBRARY = "gcu-zoo"
+MODEL_KEYS = ("arch", "arch_args", "conv_activation", "dense_activation", "activation_args", "sites")
+# With these timm reads other files or downloads. They only choose starting weights, so no model needs them.
+_LOADING_ARGS = ("checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir", "pretrained")
+
+
+@dataclass
+class Weights:
+    """All that rebuilds a trained model. `model_args` has MODEL_KEYS, and `state_dict` is in fp32."""
+
+    model_args: dict[str, Any]
+    state_dict: dict[str, torch.Tensor] = field(repr=False)
+    classes: list[str]
+    image_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    metrics: dict[str, Any]
+    recipe: dict[str, Any]
+    stored_dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        """Raises ValueError or TypeError for fields that we can't have written."""
+        args = self.model_args = {key: self.model_args.get(key) for key in MODEL_KEYS}
+        args["arch_args"] = {k: v for k, v in (args["arch_args"] or {}).items() if k not in _LOADING_ARGS}
+        self.mean, self.std = tuple(map(float, self.mean)), tuple(map(float, self.std))
+        is_valid = {
+            "arch": isinstance(args["arch"], str) and ":" not in args["arch"],  # no timm/hf-hub:...
+            "classes": isinstance(self.classes, list) and {type(name) for name in self.classes} == {str},
+            "image_size": isinstance(self.image_size, int) and 1 <= self.image_size <= 4096,
+            "mean": len(self.mean) == 3 and all(map(math.isfinite, self.mean)),
+            "std": len(self.std) == 3 and all(0 < value < math.inf for value in self.std),
+            "metrics": isinstance(self.metrics, dict),
+            "recipe": isinstance(self.recipe, dict),
+        }
+        for name, valid in is_valid.items():
+            if not valid:
+                raise ValueError(f"{name} is not valid")
+        self.state_dict = {
+            key: tensor.float() if tensor.is_floating_point() else tensor
+            for key, tensor in self.state_dict.items()
+        }
+
+    @cached_property
+    def sha256(self) -> str:
+        """That of model.safetensors. For a checkpoint, that of the fp32 file it would be published as."""
+        return hashlib.sha256(_serialise(self.state_dict, fp16=False)).hexdigest()
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        return {"image_size": self.image_size, "mean": self.mean, "std": self.std}
+
+
+def write_published(folder: Path, weights: Weights, fp16: bool) -> dict[str, Any]:
+    """Write the weights and config.json, and return the latter's content."""
+    content = _serialise(weights.state_dict, fp16)
+    config = {
+        "library_name": LIBRARY,
+        "model": weights.model_args,
+        "classes": weights.classes,
+        "preprocessing": weights.preprocessing,
+        "metrics": weights.metrics,
+        "recipe": weights.recipe,
+        "dtype": "float16" if fp16 else "float32",
+        "sha256": hashlib.sha256(content).hexdigest(),
+    }
+    with replacing(folder / WEIGHTS_FILE) as partial:
+        partial.write_bytes(content)
+    write_json(folder / CONFIG_FILE, config)
+    return config
+
+
+def read_json(path: Path, source: object) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is damaged: its {path.name} is not JSON ({error}).") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{source} is damaged: its {path.name} is not a JSON object.")
+    return content
+
+
+def check_format(version: object, source: object) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(
+            f"{source} has format {version}, newer than this gcu-zoo's {FORMAT}. Upgrade gcu-zoo."
+        )
+    if version != FORMAT:
+        raise InputError(f"{source} is damaged: its format is {version!r}.")
+
+
+def read_config(folder: Path, source: object) -> dict[str, Any]:
+    """A published model's config.json. Messages call the model `source`."""
+    if not (folder / CONFIG_FILE).is_file():
+        raise InputError(f"{source} is neither a published model nor a run: it has no {CONFIG_FILE}.")
+    config = read_json(folder / CONFIG_FILE, source)
+    if config.get("library_name") != LIBRARY:
+        raise InputError(f"{source} was not published by gcu-zoo: its {CONFIG_FILE} is another program's.")
+    check_format(config.get("format"), source)
+    return config
+
+
+def read_published(folder: Path, source: object) -> Weights:
+    config = read_config(folder, source)
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise InputError(f"{source} is incomplete: it has no {WEIGHTS_FILE}.")
+    content = (folder / WEIGHTS_FILE).read_bytes()
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"{folder / WEIGHTS_FILE} is a Git LFS pointer. Run `git lfs pull` there.")
+    if (sha256 := hashlib.sha256(content).hexdigest()) != config.get("sha256"):
+        raise InputError(
+            f"{source} is damaged: the SHA-256 hash of {folder / WEIGHTS_FILE} is not {CONFIG_FILE}'s."
+        )
+    try:
+        weights = Weights(
+            model_args=config["model"],
+            state_dict=safetensors.torch.load(content),
+            stored_dtype=config["dtype"],
+            **{key: config[key] for key in ("classes", "metrics", "recipe")},
+            **{key: config["preprocessing"][key] for key in ("image_size", "mean", "std")},
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
+        raise damaged(source, error) from error
+    weights.sha256 = sha256
+    return weights
+
+
+def damaged(source: object, error: Exception) -> InputError:
+    return InputError(
+        f"{source} is damaged: {f'it lacks {error}' if isinstance(error, KeyError) else error}."
+    )
+
+
+def _serialise(state_dict: dict[str, torch.Tensor], fp16: bool) -> bytes:
+    def stored(tensor: torch.Tensor) -> torch.Tensor:
+        # A batch norm's variance can pass fp16's 65504. Such a tensor stays as it is.
+        halve = fp16 and tensor.is_floating_point() and bool(tensor.half().isfinite().all())
+        dtype = torch.float16 if halve else tensor.dtype
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)  # a copy unties shared ones
+
+    return safetensors.torch.save({key: stored(tensor) for key, tensor in state_dict.items()})
