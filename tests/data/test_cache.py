@@ -1,0 +1,69 @@
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from image_folders import gather, picture, write_splits
+
+from gcu_zoo import ImageData
+from gcu_zoo.data import image_sets
+from gcu_zoo.data.cache import cached_array
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GCU_ZOO_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_splits(tmp_path / "pets", train=2, val=2)
+
+
+def val_images(root):
+    return gather(ImageData("folder", str(root), image_size=32, num_workers=0).val_dataloader())[0]
+
+
+def test_images_are_decoded_once(root, monkeypatch):
+    first = val_images(root)
+    monkeypatch.setattr(image_sets, "read_image", lambda path: pytest.fail(f"decoded {path} again"))
+    assert torch.equal(val_images(root), first)
+
+
+def test_a_change_that_keeps_size_and_date_is_noticed(root, cache):
+    picture("cat", seed=1).save(path := root / "val/cat/a.bmp")
+    before, fingerprint, stat = val_images(root), ImageData("folder", str(root)).fingerprint, path.stat()
+    picture("cat", seed=2).save(path)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert (val_images(root) != before).flatten(1).any(1).tolist() == [0, 0, 1, 0, 0, 0, 0]
+    assert ImageData("folder", str(root)).fingerprint != fingerprint
+    assert len(list(cache.rglob("*.npy"))) == 2  # the pixels and the digest, with no stale ones
+
+
+@pytest.mark.parametrize("length", [0, 40, 1000])
+def test_a_damaged_cache_is_rebuilt(root, cache, length):
+    before = val_images(root)
+    os.truncate(next(cache.rglob("*.npy")), length)
+    assert torch.equal(val_images(root), before)
+
+
+def test_a_cache_that_cannot_be_written_only_warns(root, cache):
+    cache.write_text("a file")
+    with pytest.warns(UserWarning, match="GCU_ZOO_CACHE"):
+        assert len(val_images(root)) == 6
+
+
+def test_those_who_ask_at_once_compute_once():
+    calls = []
+
+    def compute():
+        calls.append(1)
+        time.sleep(0.2)
+        return np.arange(3)
+
+    with ThreadPoolExecutor(3) as pool:
+        arrays = list(pool.map(lambda _: cached_array("subject", "stamp", compute), range(3)))
+    assert len(calls) == 1 and [array.tolist() for array in arrays] == [[0, 1, 2]] * 3
