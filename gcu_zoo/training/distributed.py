@@ -1,0 +1,45 @@
+"""What DDP needs beyond Lightning's own handling."""
+
+import os
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import LayerSync
+from timm.layers import convert_sync_batchnorm
+from torch import nn
+
+
+def launched_layout() -> tuple[int, int] | None:
+    """(nodes, processes per node), where torchrun or srun started this process."""
+    env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:
+        per_node = int(env["LOCAL_WORLD_SIZE"])
+        return int(env["WORLD_SIZE"]) // per_node, per_node
+    if "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
+        return nodes, int(env["SLURM_STEP_NUM_TASKS"]) // nodes
+    return None
+
+
+def is_child_rank(trainer: Trainer) -> bool:
+    """Whether Lightning's launcher started this process. It kills rank 0 if such a one exits non-zero."""
+    return trainer.local_rank > 0 and launched_layout() is None
+
+
+def kill_child_ranks(trainer: Trainer) -> None:
+    children = getattr(trainer.strategy.launcher, "procs", [])
+    while children:
+        children.pop().kill()  # taken off the list that the launcher watches
+
+
+class _TimmSyncBatchNorm(LayerSync):
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # in eval mode a SyncBatchNorm is an ordinary one
+
+
+def keep_activations_in_sync_batchnorm(trainer: Trainer) -> None:
+    """Lightning's conversion, and its reversal, drop the activation inside timm's `BatchNormAct2d`."""
+    if getattr(trainer.strategy, "_layer_sync", None):
+        trainer.strategy._layer_sync = _TimmSyncBatchNorm()  # type: ignore[attr-defined]

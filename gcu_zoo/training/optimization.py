@@ -1,0 +1,83 @@
+"""The optimiser and the learning rate at each step."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.models.replace import activation_parameters
+
+OPTIMIZERS = ("adamw", "rmsprop", "sgd")
+SCHEDULES = ("constant", "cosine", "one_cycle")
+WARM_UP_FRACTION = 0.3
+WARM_UP_START = 1 / 25
+
+
+@dataclass(frozen=True)
+class Optimization:
+    optimizer: str
+    lr: float
+    lr_decay: float
+    schedule: str
+    momentum: float | None
+    weight_decay: float
+    norm_weight_decay: float
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in OPTIMIZERS:
+            raise unknown_name("optimizer", self.optimizer, OPTIMIZERS)
+        if self.schedule not in SCHEDULES:
+            raise unknown_name("schedule", self.schedule, SCHEDULES)
+        if not 0 < self.lr < math.inf:
+            raise InputError(f"model.lr must be above 0, not {self.lr}.")
+        for name in "lr_decay", "weight_decay", "norm_weight_decay":
+            if not 0 <= getattr(self, name) < math.inf:
+                raise InputError(f"model.{name} must be 0 or more, not {getattr(self, name)}.")
+        if not 0 <= (self.momentum or 0) < 1:
+            raise InputError(f"model.momentum must be at least 0 and below 1, not {self.momentum}.")
+
+    def lr_at(self, step: int, total_steps: float) -> float:
+        """A function of the step alone, so that a resumed run has no scheduler state to restore."""
+        lr = self.lr / (1 + self.lr_decay * step)
+        if self.schedule == "constant":
+            return lr
+        if not 0 < total_steps < math.inf:
+            raise InputError(f"the {self.schedule} schedule needs trainer.max_epochs or trainer.max_steps.")
+        progress = min(step / total_steps, 1)
+        if self.schedule == "one_cycle":
+            if progress < WARM_UP_FRACTION:
+                return lr * (1 - (1 - WARM_UP_START) * _cosine_fall(progress / WARM_UP_FRACTION))
+            progress = (progress - WARM_UP_FRACTION) / (1 - WARM_UP_FRACTION)
+        return lr * _cosine_fall(progress)
+
+    def build(self, network: nn.Module) -> torch.optim.Optimizer:
+        groups = self._parameter_groups(network)
+        if self.optimizer == "rmsprop":  # with Keras's constants, as in the paper
+            momentum = self.momentum or 0
+            return torch.optim.RMSprop(groups, self.lr, alpha=0.9, eps=1e-7, momentum=momentum, foreach=True)
+        momentum = 0.9 if self.momentum is None else self.momentum
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(groups, self.lr, momentum=momentum, nesterov=momentum > 0, foreach=True)
+        return torch.optim.AdamW(groups, self.lr, betas=(momentum, 0.999), foreach=True)
+
+    def _parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
+        of_activations = set(activation_parameters(network))
+        weights, norm_scales, undecayed = [], [], []
+        for name, parameter in network.named_parameters():
+            if parameter in of_activations:
+                undecayed.append(parameter)
+            elif parameter.ndim > 1:
+                weights.append(parameter)
+            elif name.endswith("weight"):
+                norm_scales.append(parameter)
+            else:
+                undecayed.append(parameter)
+        decays = (weights, self.weight_decay), (norm_scales, self.norm_weight_decay), (undecayed, 0.0)
+        return [{"params": parameters, "weight_decay": decay} for parameters, decay in decays if parameters]
+
+
+def _cosine_fall(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
