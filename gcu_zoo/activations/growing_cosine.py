@@ -14,7 +14,7 @@ from gcu_zoo.activations.kernels import Kernel, find_kernel, run_kernel
 def gcu(x: Tensor) -> Tensor:
     """x·cos x. Only x is kept for the backward pass."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips a block only on this bare condition)
-        if _is_eager(x):
+        if is_eager(x):
             return _FusedGCU.apply(x) if x.requires_grad else _value(x)
     return x * torch.cos(x)
 
@@ -37,7 +37,7 @@ class _FusedGCU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         # With gradients enabled this pass is itself being differentiated.
-        if not torch.is_grad_enabled() and _is_eager(grad) and (kernel := _kernel_for(x, grad)):
+        if not torch.is_grad_enabled() and is_eager(grad) and (kernel := _kernel_for(x, grad)):
             return run_kernel(kernel, x, grad)
         wide = widened(x)
         return (grad * torch.addcmul(torch.cos(wide), wide, torch.sin(wide), value=-1)).to(x.dtype)
@@ -50,7 +50,7 @@ def _value(x: Tensor) -> Tensor:
     return torch.cos(wide).mul_(wide).to(x.dtype)
 
 
-def _is_eager(x: Tensor) -> bool:
+def is_eager(x: Tensor) -> bool:
     """Whether x is an ordinary real tensor that no compiler, tracer or transform is following."""
     return (
         not torch.compiler.is_compiling()
