@@ -64,7 +64,7 @@ def behaviour(module: nn.Module, shape: torch.Size) -> str | None:
 
 
 def _probe(module: nn.Module, shape: torch.Size) -> str | None:
-    """Try a module out. In training mode, dropout and batch statistics show up as not being elementwise."""
+    """Try a module out. In training mode, dropout, stochastic depth and batch statistics give themselves away."""
 
     def f(x: Tensor) -> Tensor:
         return module(x.clone())
@@ -73,7 +73,10 @@ def _probe(module: nn.Module, shape: torch.Size) -> str | None:
         return torch.allclose(a, b, rtol=1e-3, atol=1e-3)
 
     x, other = 4 * torch.randn(2, *shape)
+    generator_state = torch.get_rng_state()
     y, y_other = f(x), f(other)
+    if not torch.equal(generator_state, torch.get_rng_state()):
+        return None
     if y.shape != x.shape or not y.isfinite().all() or same(y + y_other, 2 * f((x + other) / 2)):
         return None
     kept = torch.rand(shape) < 0.5
