@@ -9,6 +9,7 @@ from torch import nn
 
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.models.replace import activation_parameters
+from gcu_zoo.training.rmsprop import RMSprop
 
 OPTIMIZERS = ("adamw", "rmsprop", "sgd")
 SCHEDULES = ("constant", "cosine", "one_cycle")
@@ -57,7 +58,7 @@ class Optimization:
         groups = self._parameter_groups(network)
         if self.optimizer == "rmsprop":  # with Keras's constants, as in the paper
             momentum = self.momentum or 0
-            return torch.optim.RMSprop(groups, self.lr, alpha=0.9, eps=1e-7, momentum=momentum, foreach=True)
+            return RMSprop(groups, self.lr, alpha=0.9, eps=1e-7, momentum=momentum, foreach=True)
         momentum = 0.9 if self.momentum is None else self.momentum
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr, momentum=momentum, nesterov=momentum > 0, foreach=True)
