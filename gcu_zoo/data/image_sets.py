@@ -49,7 +49,7 @@ class ImageSet(ABC):
             sampler=batches,
             num_workers=min(workers, len(batches)) if len(batches) > 1 else 0,
             pin_memory=pin,
-            worker_init_fn=_leave_quietly_on_sigterm,
+            worker_init_fn=_leave_signals_to_parent,
             generator=torch.Generator(),  # else the loader draws its seed from the global generator
         )
         for pixels in loader:
@@ -152,8 +152,9 @@ class _Reader(Dataset):
             return error  # raised in a worker, it would arrive with a traceback in its message
 
 
-def _leave_quietly_on_sigterm(_worker: int) -> None:
-    """Schedulers signal every process of a job. A killed worker would turn the stop into a crash."""
+def _leave_signals_to_parent(_worker: int) -> None:
+    """Terminals and schedulers signal every process of a job. A killed worker would look like a crash."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from gcu_zoo.activations.registry import NATIVE
 from gcu_zoo.errors import InputError
+from gcu_zoo.models.selection import parse_sites
 from gcu_zoo.zoo.weight_format import Weights, check_format, damaged, read_json
 
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
@@ -16,11 +18,18 @@ _RECIPE_KEYS = {
     "model": "norm_scale pretrained optimizer lr lr_decay schedule momentum weight_decay norm_weight_decay"
     " label_smoothing class_weights",
     "data": "dataset batch_size image_size augment val_fraction split_seed",
-    "trainer": "max_epochs max_steps precision devices num_nodes accumulate_grad_batches gradient_clip_val"
+    "trainer": "max_epochs max_steps precision accumulate_grad_batches gradient_clip_val"
     " gradient_clip_algorithm sync_batchnorm limit_train_batches limit_val_batches limit_test_batches",
 }
-_METRIC_KEYS = "accuracy balanced_accuracy loss samples split dataset epochs parameters"
-_RESULT_KEYS = "seed precision hardware versions train_seconds train_samples"
+_METRIC_KEYS = "accuracy top5_accuracy balanced_accuracy loss samples split dataset epochs parameters"
+_RESULT_KEYS = "seed processes hardware versions train_seconds train_samples"
+_SETTING_NAMES = {
+    "global_batch_size": "global_batch_size",
+    "continued_from": "continued_from",
+    "data.fingerprint": "data_fingerprint",
+    "code": "code_fingerprint",
+    "model.weights": "starting_weights_sha256",
+}
 
 
 def read_checkpoint(path: Path) -> Weights:
@@ -37,7 +46,7 @@ def read_checkpoint(path: Path) -> Weights:
     result = read_json(result_file, result_file.parent) if is_last and result_file.is_file() else {}
     try:
         return Weights(
-            model_args=checkpoint["hyper_parameters"],
+            model_args=_model_args(checkpoint["hyper_parameters"]),
             state_dict={
                 key.removeprefix(_PREFIX): tensor
                 for key, tensor in checkpoint["state_dict"].items()
@@ -67,14 +76,25 @@ def _load(path: Path) -> Any:
             ) from error
 
 
+def _model_args(saved: dict[str, Any]) -> dict[str, Any]:
+    """In their one spelling, as far as that needs no registry: users' names may not be imported."""
+    names = {
+        key: str(saved.get(key) or NATIVE).strip().lower() for key in ("conv_activation", "dense_activation")
+    }
+    names = {key: NATIVE if name == "none" else name for key, name in names.items()}
+    return saved | names | {"arch": saved["arch"].strip().lower(), "sites": parse_sites(saved.get("sites"))}
+
+
 def _recipe(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
     recipe: dict[str, Any] = {
         name: _pick(config.get(name) or {}, keys) for name, keys in _RECIPE_KEYS.items()
     }
-    if start := (config.get("model") or {}).get("weights"):
-        recipe["model"]["weights"] = start if start.startswith(("hf-hub:", "wandb:")) else "(local weights)"
     setting = result.get("setting") or {}
-    return recipe | _pick(result, _RESULT_KEYS) | _pick(setting, "global_batch_size data.fingerprint code")
+    recipe["data"] |= {key: setting[f"data.{key}"] for key in ("image_size", "augment") if setting}
+    if (start := (config.get("model") or {}).get("weights")) and start.startswith(("hf-hub:", "wandb:")):
+        recipe["model"]["weights"] = start
+    from_setting = {name: setting[key] for key, name in _SETTING_NAMES.items() if setting.get(key)}
+    return recipe | {"run": _pick(result, _RESULT_KEYS) | from_setting}
 
 
 def _pick(values: dict[str, Any], keys: str) -> dict[str, Any]:

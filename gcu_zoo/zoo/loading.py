@@ -8,6 +8,7 @@ from torch import nn
 
 from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.models import create_model
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
 from gcu_zoo.zoo.checkpoints import LAST_CHECKPOINT, read_checkpoint
 from gcu_zoo.zoo.weight_format import CONFIG_FILE, WEIGHTS_FILE, Weights, read_published
@@ -26,9 +27,10 @@ def load_pretrained(source: str | Path) -> nn.Module:
     `source` is a shipped name, a published folder, a run folder, a `.ckpt` file,
     `hf-hub:<org>/<repo>[@revision]` or `wandb:<entity>/<project>/<artifact>:<alias>`.
     """
-    from gcu_zoo.models import create_model
+    return build_model(read_weights(source), source)
 
-    weights = read_weights(source)
+
+def build_model(weights: Weights, source: object) -> nn.Module:
     args = dict(weights.model_args)
     arch, arch_args = args.pop("arch"), args.pop("arch_args")
     try:
@@ -49,7 +51,11 @@ def load_pretrained(source: str | Path) -> nn.Module:
     except RuntimeError as error:
         reason = str(error).splitlines()[-1].strip()[:300]
         raise InputError(f"the weights of {source} don't fit its network, {arch}: {reason}") from error
-    # Through __dict__, which leaves alone a submodule of either name in a user's network.
+    for name in "classes", "preprocess":
+        if callable(getattr(model, name, None)):
+            raise InputError(
+                f"{arch} has a `{name}` of its own, which load_pretrained would hide. Rename it."
+            )
     vars(model).update(classes=weights.classes, preprocess=Preprocess(**weights.preprocessing))
     return model.eval()
 

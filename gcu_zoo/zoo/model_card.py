@@ -22,9 +22,11 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
     """`config` is config.json's content. `address` loads the model, and is None for a folder."""
     model, recipe, classes = config["model"], config["recipe"], config["classes"]
     dataset = recipe.get("data", {}).get("dataset", "folder")
-    conv, dense = (_activation(model[key]) for key in ("conv_activation", "dense_activation"))
+    conv, dense = (markdown_text(model[key] or NATIVE) for key in ("conv_activation", "dense_activation"))
     sites = (
-        "" if model["sites"] is None else f" Only these sites are swapped: {markdown_text(model['sites'])}."
+        ""
+        if model["sites"] is None
+        else f" Only these sites are swapped: {markdown_text(', '.join(model['sites']))}."
     )
     header = {"library_name": LIBRARY, "pipeline_tag": "image-classification", "tags": ["pytorch", LIBRARY]}
     more = (
@@ -32,13 +34,13 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
     )
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"# {markdown_text(model['arch'])} with {conv}",
+        f"# {markdown_text(model['arch'])} with {conv} activations",
         f"An image classifier trained with gcu-zoo on {_CREDITS.get(dataset, 'a folder of images')}."
-        f" It has {conv} after its convolutions and {dense} after its dense layers.{sites}",
+        f" The activation is {conv} after the convolutions and {dense} in the dense head.{sites}",
         "## Results",
         _results(config),
         "## Use",
-        _snippet(address, has_own_code="code" in recipe),
+        _snippet(address, has_own_code="code_fingerprint" in recipe.get("run", {})),
         "## Classes",
         f"In the order of the outputs: {markdown_text(', '.join(classes[:_CLASSES_SHOWN]))}{more}.",
         "## Recipe",
@@ -48,10 +50,6 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
         " `config.json` has all that rebuilds the model.",
     ]
     return "\n\n".join(sections) + "\n"
-
-
-def _activation(name: str | None) -> str:
-    return "its own activation" if str(name).lower() in ("none", NATIVE) else markdown_text(name)
 
 
 def _results(config: dict[str, Any]) -> str:

@@ -1,0 +1,45 @@
+import pytest
+from image_folders import write_splits
+
+from gcu_zoo.commands import main
+
+
+@pytest.fixture(scope="session")
+def pets(tmp_path_factory):
+    return write_splits(tmp_path_factory.mktemp("private") / "pets", size=(40, 30), train=12, test=3)
+
+
+@pytest.fixture(scope="session")
+def run(pets, private_cache):
+    """A finished run of a network with batch norm, GCU at some sites only, and its own normalisation."""
+    folder = pets.with_name("run")
+    settings = {
+        "run_dir": folder,
+        "model.arch": "timm/test_resnet",
+        "model.conv_activation": "GCU",
+        "model.sites": "-3:",
+        "data.dataset": "folder",
+        "data.root": pets,
+        "data.batch_size": 6,
+        "trainer.max_epochs": 3,
+        "trainer.precision": "32-true",
+        "trainer.default_root_dir": pets.parent,
+        "trainer.enable_progress_bar": "false",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "sys.argv", ["gcu-zoo", "fit", *(f"--{key}={value}" for key, value in settings.items())]
+        )
+        try:
+            main()
+        except SystemExit as stop:
+            assert not stop.code
+    return folder
+
+
+@pytest.fixture
+def published(run, tmp_path):
+    from gcu_zoo.zoo import publish
+
+    publish(run, str(tmp_path / "published"))
+    return tmp_path / "published"
