@@ -1,5 +1,6 @@
 """What this machine offers."""
 
+import ctypes
 import os
 import platform
 from pathlib import Path
@@ -32,3 +33,12 @@ def describe_device(device: torch.device) -> str:
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     name = next(names, platform.processor() or platform.machine())
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 * 2**20)  # the most that glibc accepts
+        mallopt(trim_threshold, 2**30)

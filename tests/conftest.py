@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -24,6 +26,19 @@ class Outcome:
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["GCU_ZOO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process():
+    """Undo what one command leaves behind in a process: imports, registered names and the environment."""
+    from gcu_zoo import user_code
+    from gcu_zoo.activations import registry as activations
+    from gcu_zoo.models import registry as models
+
+    with ExitStack() as stack:
+        for table in os.environ, user_code._imported, activations._ACTIVATIONS, models._MODELS:
+            stack.enter_context(patch.dict(table))
+        yield
 
 
 @pytest.fixture

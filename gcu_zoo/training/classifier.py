@@ -40,7 +40,7 @@ class Classifier(LightningModule):
         conv_activation: str | None = None,
         dense_activation: str | None = None,
         activation_args: dict[str, Any] | None = None,
-        sites: int | str | list[int | str] | None = None,
+        sites: Any = None,  # were it typed as int or str, jsonargparse would read the slice 1:3 as 63
         norm_scale: float | str = "auto",
         pretrained: bool = False,
         weights: str | None = None,
@@ -95,7 +95,7 @@ class Classifier(LightningModule):
 
         self.network, mean, std = build_network(self.hparams)
         self.memory_format = fastest_memory_format(self.network, num_classes, image_size)
-        self.network.to(memory_format=self.memory_format)  # type: ignore[call-overload]
+        self.network.to(memory_format=self.memory_format)
         self._set_normalisation(mean, std)
         self.register_buffer("loss_weights", None, persistent=False)
         if compile:
@@ -122,7 +122,7 @@ class Classifier(LightningModule):
                 " build it with Classifier(classes=data.classes, image_size=data.image_size)."
             )
         if stage == "fit":
-            self.prepare_fit(data, self.trainer.callbacks)
+            self.prepare_fit(data, self.trainer.callbacks)  # type: ignore[attr-defined]
             keep_activations_in_sync_batchnorm(self.trainer)
 
     def prepare_fit(self, data: object, callbacks: list[Any]) -> None:

@@ -19,8 +19,8 @@ from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.network import activation_choice, load_state, starting_weights, warn_of_swap
 from gcu_zoo.training.run_folder import RunFolder
-from gcu_zoo.training.saved_config import Saved, folder_layer, weights_layer
-from gcu_zoo.training.trainer import build_trainer, resolve_trainer_settings
+from gcu_zoo.training.saved_config import Saved, folder_layer, precision_layer, weights_layer
+from gcu_zoo.training.trainer import ZooTrainer, build_trainer, resolve_trainer_settings
 from gcu_zoo.yaml_files import parse_yaml
 
 set_loader("gcu_zoo", parse_yaml, exceptions=(yaml.YAMLError,))
@@ -34,6 +34,7 @@ class ZooCLI(LightningCLI):
 
     model: Classifier
     datamodule: ImageData
+    trainer: ZooTrainer
 
     def __init__(
         self, command: str, argv: Sequence[str], make_data: Callable[..., ImageData] = ImageData
@@ -95,10 +96,7 @@ class ZooCLI(LightningCLI):
         if resuming and folder and folder.record() and folder.config_file.exists():
             if folder.checkpoint_file.exists():
                 self.saved = Saved.read(folder.checkpoint_file)
-            origin, started = folder_layer(folder)
-            # A run keeps the precision that its first machine chose.
-            precision = {"trainer": {"precision": dict(started)["trainer"]["precision"]}}
-            layers.insert(0, (origin, precision if files else started))
+            layers.insert(0, precision_layer(folder) if files else folder_layer(folder))
         if given.model.weights and not given.ckpt_path and not self.saved:
             layers.insert(_position_of_weights(parser, layers), weights_layer(given.model.weights))
         self.config = merge_layers(parser, layers)
@@ -107,7 +105,7 @@ class ZooCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         self.settings: dict[str, Any] = json.loads(
-            self.parser.dump(self.config, format="json", skip_none=False)
+            self.parser.dump(self.config, format="json", skip_unset=False)
         )
         data, model = self.settings["data"], self.settings["model"]
         for section, key in (data, "root"), (model, "weights"):  # so that they hold in any working folder
@@ -118,7 +116,7 @@ class ZooCLI(LightningCLI):
         resolved = resolve_trainer_settings(self.settings["trainer"])
         self.settings["trainer"]["precision"] = resolved["precision"]
         try:
-            objects = self.parser.instantiate_classes(self.config).trainer
+            objects = self.parser.instantiate(self.config).trainer
         except Exception as error:
             raise InputError(f"an object under `trainer` can't be built: {error}") from error
         self.trainer = build_trainer(

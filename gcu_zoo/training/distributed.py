@@ -1,6 +1,9 @@
 """What DDP needs beyond Lightning's own handling."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import LayerSync
@@ -29,6 +32,18 @@ def kill_child_ranks(trainer: Trainer) -> None:
     children = getattr(trainer.strategy.launcher, "procs", [])
     while children:
         children.pop().kill()  # taken off the list that the launcher watches
+
+
+@contextmanager
+def ranks_fail_together(trainer: Trainer) -> Iterator[None]:
+    """Leave no rank waiting for one that has failed, and no traceback on those that lost a peer."""
+    try:
+        yield
+    except Exception as error:
+        kill_child_ranks(trainer)
+        if trainer.world_size > 1 and re.search("Connection (closed|reset) by peer", str(error)):
+            raise ConnectionError(f"rank {trainer.global_rank} stops, because another rank has.") from error
+        raise
 
 
 class _TimmSyncBatchNorm(LayerSync):

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from gcu_zoo.errors import InputError
+from gcu_zoo.hardware import keep_freed_memory
 from gcu_zoo.training.classifier import Diverged
 from gcu_zoo.training.cli import ZooCLI
-from gcu_zoo.training.results import describe_scores
+from gcu_zoo.training.messages import describe_scores
 
 
 def evaluate(command: str, argv: Sequence[str]) -> None:
+    keep_freed_memory()
     cli = ZooCLI(command, argv)
     split, run = ("val", cli.trainer.validate) if command == "validate" else ("test", cli.trainer.test)
     try:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.models.feature_maps import capture_feature_maps, draw_feature_maps
+from gcu_zoo.models.stand_in import placement
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.loggers import log_picture
@@ -17,7 +18,7 @@ from gcu_zoo.training.loggers import log_picture
 class FeatureMaps(Callback):
     def __init__(
         self,
-        layers: int | list[int | str] = 3,
+        layers: int | list[Any] = 3,
         images: int = 2,
         channels: int = 8,
         every_n_epochs: int = 5,
@@ -73,7 +74,7 @@ class FeatureMaps(Callback):
         self._draw(trainer, pl_module, trainer.current_epoch - 1)
 
     def capture(self, pl_module: LightningModule, images: Tensor) -> dict[str, Tensor]:
-        images = images.to(pl_module.device, pl_module.dtype)
+        images = images.to(*placement(pl_module))
         if isinstance(pl_module, Classifier):
             return capture_feature_maps(pl_module.network, pl_module.normalise(images), self.layers)
         return capture_feature_maps(_network_of(pl_module), images, self.layers)

@@ -36,7 +36,7 @@ class _Handler(Callback):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
-    def install(self, *_: Any) -> None:
+    def install(self, *args: Any, **kwargs: Any) -> None:
         for number in _SIGNALS:
             signal.signal(number, self._stop)
 

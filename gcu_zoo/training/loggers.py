@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -79,7 +80,26 @@ class MetricsCSV(Logger):
         write_csv(self.folder.metrics_file, [columns, *([row.get(c) for c in columns] for row in self.rows)])
 
 
-def start_wandb(folder: RunFolder, run_id: str) -> WandbLogger:
+@contextmanager
+def wandb_run(trainer: Trainer, folder: RunFolder, run_id: str) -> Iterator[None]:
+    """Log to W&B too, until the block ends."""
+    if os.environ.get("WANDB_MODE") == "disabled":
+        yield
+        return
+    logger = _start_wandb(folder, run_id)
+    trainer.loggers.append(logger)
+    exit_code = 1
+    try:
+        yield
+        exit_code = 0
+    finally:
+        offline = logger.experiment.offline
+        logger.experiment.finish(exit_code)
+    if offline:
+        print(f"W&B logged offline. To upload: wandb sync {quote(str(folder.path / 'wandb'))}/offline-run-*")
+
+
+def _start_wandb(folder: RunFolder, run_id: str) -> WandbLogger:
     """Online where the user is logged in, else offline. It never prompts."""
     mode: str = wandb.setup().settings.mode
     if mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
@@ -93,12 +113,6 @@ def start_wandb(folder: RunFolder, run_id: str) -> WandbLogger:
             raise InputError(f"W&B could not start a run: {error}") from error
         print(f"warning: logging offline, because W&B could not start a run: {error}", file=sys.stderr)
         return _wandb_logger(folder, run_id, "offline")
-
-
-def sync_hint(folder: RunFolder) -> str | None:
-    if wandb.run is None or not wandb.run.offline:
-        return None
-    return f"W&B logged offline. To upload: wandb sync {quote(str(folder.path / 'wandb'))}/offline-run-*"
 
 
 def _wandb_logger(folder: RunFolder, run_id: str, mode: str) -> WandbLogger:

@@ -19,7 +19,12 @@ from gcu_zoo.models.stand_in import stand_in
 from gcu_zoo.models.trace import native_size
 
 Settings = Mapping[str, Any]
-UNTOUCHED = {"conv_activation": "native", "dense_activation": "native", "activation_args": {}, "sites": None}
+UNTOUCHED: Settings = {
+    "conv_activation": "native",
+    "dense_activation": "native",
+    "activation_args": {},
+    "sites": None,
+}
 
 
 @lru_cache(maxsize=1)
@@ -83,7 +88,7 @@ def fastest_memory_format(
     twin = stand_in(network, lambda tensor: tensor).eval()
     side = image_size or native_size(network)
     for memory_format in torch.channels_last, torch.contiguous_format:
-        twin.to(memory_format=memory_format)  # type: ignore[call-overload]
+        twin.to(memory_format=memory_format)
         try:
             with torch.no_grad(), torch.random.fork_rng([]):
                 logits = twin(torch.zeros(1, 3, side, side).contiguous(memory_format=memory_format))

@@ -1,4 +1,4 @@
-"""`result.json`, the confusion matrix and the closing lines of a run."""
+"""`result.json` and the confusion matrix."""
 
 import platform
 from importlib.metadata import version
@@ -18,7 +18,8 @@ _FIGURES = "accuracy", "top5_accuracy", "balanced_accuracy", "loss", "samples", 
 
 
 def scored_split(cli: ZooCLI) -> str:
-    return "test" if cli.datamodule.has_test and cli.trainer.limit_test_batches else "val"
+    data = cli.datamodule
+    return "test" if data.val_is_test or (data.has_test and cli.trainer.limit_test_batches) else "val"
 
 
 def run_result(cli: ZooCLI, record: dict[str, Any], status: str, train_seconds: float) -> dict[str, Any]:
@@ -51,14 +52,6 @@ def run_result(cli: ZooCLI, record: dict[str, Any], status: str, train_seconds: 
     }
 
 
-def describe_scores(split: str, figures: dict[str, Any]) -> str:
-    top5 = f"top-5 {figures['top5_accuracy']:.2%}, " if figures.get("top5_accuracy") is not None else ""
-    return (
-        f"{split} accuracy {figures['accuracy']:.2%} on {figures['samples']:,} images"
-        f" ({top5}balanced {figures['balanced_accuracy']:.2%}, loss {figures['loss']:.4f})"
-    )
-
-
 def write_confusion(cli: ZooCLI, folder: RunFolder) -> None:
     split, classes = scored_split(cli), cli.datamodule.classes
     counts = getattr(cli.model.scores.get(split), "confusion", None)
@@ -74,7 +67,7 @@ def write_confusion(cli: ZooCLI, folder: RunFolder) -> None:
 def _confusion_figure(counts: Tensor, classes: list[str], split: str) -> Figure:
     figure = Figure(figsize=(7, 6), layout="constrained")
     axes = figure.subplots()
-    shares = counts / counts.sum(1, keepdim=True)
+    shares = (counts / counts.sum(1, keepdim=True)).numpy()
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class")
     axes.set(xlabel="predicted", ylabel="true", title=f"Confusion matrix, {split} split")
     if len(classes) <= MAX_NAMED_CLASSES:

@@ -69,6 +69,12 @@ def folder_layer(folder: RunFolder) -> Layer:
     return str(folder.config_file), {key: config[key] for key in config if key not in NOT_INHERITED}
 
 
+def precision_layer(folder: RunFolder) -> Layer:
+    """A run keeps the precision that its first machine chose."""
+    setting = (folder.record() or {}).get("setting", {})
+    return str(folder.record_file), {"trainer": {"precision": setting.get("trainer.precision")}}
+
+
 def weights_layer(source: str) -> Layer:
     weights = starting_weights(source)
     return source, {"model": dict(weights.model_args), "data": {"image_size": weights.image_size}}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -19,7 +19,21 @@ from gcu_zoo.training.feature_maps import FeatureMaps
 from gcu_zoo.training.gradient_rms import GradientRMS
 
 DEFAULT_EPOCHS = 25
+_ADDED_LATER: dict[str, Any] = {
+    "callbacks": None,
+    "logger": False,
+    "enable_autolog_hparams": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+}
 _PRECISION_NAMES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+class ZooTrainer(Trainer):
+    """Declares the attributes that Lightning's connectors set."""
+
+    callbacks: list[Callback]
+    fast_dev_run: int | bool
 
 
 def resolve_trainer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +62,7 @@ def resolve_trainer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return resolved
 
 
-def build_trainer(arguments: dict[str, Any], fit_settings: Mapping[str, Any] | None) -> Trainer:
+def build_trainer(arguments: dict[str, Any], fit_settings: Mapping[str, Any] | None) -> ZooTrainer:
     """A Trainer without the run folder's logger and checkpoints, which `fit` adds once it has a folder."""
     for key in "max_epochs", "max_steps", "limit_train_batches", "accumulate_grad_batches":
         if (
@@ -58,10 +72,10 @@ def build_trainer(arguments: dict[str, Any], fit_settings: Mapping[str, Any] | N
         ):
             raise InputError(f"trainer.{key} must be above 0, not {arguments[key]}.")
     callbacks = _as_list(arguments["callbacks"])
-    defaults = {"gradient_rms": GradientRMS, "feature_maps": FeatureMaps} if fit_settings else {}
-    for section, cls in defaults.items():
-        if fit_settings and not any(isinstance(callback, cls) for callback in callbacks):
-            callbacks.append(cls(**fit_settings[section]))
+    if fit_settings and not arguments["fast_dev_run"]:
+        for section, cls in ("gradient_rms", GradientRMS), ("feature_maps", FeatureMaps):
+            if not any(isinstance(callback, cls) for callback in callbacks):
+                callbacks.append(cls(**fit_settings[section]))
     if arguments["enable_progress_bar"] is not False and not any(
         isinstance(c, ProgressBar) for c in callbacks
     ):
@@ -71,13 +85,12 @@ def build_trainer(arguments: dict[str, Any], fit_settings: Mapping[str, Any] | N
         if SLURMEnvironment.detect() and not plugins:
             # Its requeueing saves in mid-epoch, from where no run resumes exactly.
             plugins.append(SLURMEnvironment(auto_requeue=False))
-        ours = {"callbacks": [], "plugins": plugins, "logger": False, "enable_autolog_hparams": False}
-        trainer = Trainer(**arguments | ours | {"enable_checkpointing": False, "enable_progress_bar": False})
+        trainer = ZooTrainer(**{**arguments, **_ADDED_LATER, "plugins": plugins})
     except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"trainer: {error}") from error
     if not trainer.fast_dev_run and not isinstance(arguments["logger"], bool | None):
         trainer.loggers = _as_list(arguments["logger"])
-    trainer.callbacks[:0] = callbacks  # type: ignore[attr-defined]
+    trainer.callbacks[:0] = callbacks
     trainer.strategy.checkpoint_io = AtomicCheckpointIO()
     _check_launch(trainer)
     return trainer

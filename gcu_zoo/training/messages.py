@@ -1,0 +1,48 @@
+"""What `fit` tells the user when a run starts, is interrupted and ends."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from gcu_zoo.hardware import describe_device
+from gcu_zoo.training.cli import ZooCLI
+from gcu_zoo.training.run_folder import RunFolder
+from gcu_zoo.training.run_plan import RunPlan
+from gcu_zoo.user_code import import_flags
+
+DIVERGENCE_ADVICE = (
+    "Lower model.lr or model.norm_scale, or set trainer.gradient_clip_val."
+    " `gcu-zoo inspect` shows the initial gradients."
+)
+
+
+def describe_start(cli: ZooCLI, plan: RunPlan) -> str:
+    setting, data, trainer, saved = plan.record["setting"], cli.datamodule, cli.trainer, cli.saved
+    start = f"after epoch {saved.ours['epoch']} of {saved.path}" if saved else f"seed {cli.seed}"
+    processes = f"{trainer.world_size} processes, " if trainer.world_size > 1 else ""
+    return (
+        f"Training {setting['model.arch']} (conv {setting['model.conv_activation']}, dense"
+        f" {setting['model.dense_activation']}) on {data.dataset}, {start}\n"
+        f"  data: {sum(data.class_counts):,} training images of {data.image_size} px,"
+        f" {data.num_classes} classes{'; val is the test split' if data.val_is_test else ''}\n"
+        f"  on: {processes}{describe_device(trainer.strategy.root_device)}, {trainer.precision}\n"
+        f"  into: {plan.folder.path}"
+    )
+
+
+def describe_scores(split: str, figures: Mapping[str, Any]) -> str:
+    top5 = f"top-5 {figures['top5_accuracy']:.2%}, " if figures.get("top5_accuracy") is not None else ""
+    return (
+        f"{split} accuracy {figures['accuracy']:.2%} on {figures['samples']:,} images"
+        f" ({top5}balanced {figures['balanced_accuracy']:.2%}, loss {figures['loss']:.4f})"
+    )
+
+
+def resume_hint(folder: RunFolder) -> str:
+    if folder.checkpoint_file.exists():
+        flags = ["--ckpt_path", str(folder.checkpoint_file.resolve())]
+    elif folder.config_file.exists():
+        flags = ["--run_dir", str(folder.path.resolve()), "--resume", "true"]
+    else:
+        return "Nothing was written."
+    return f"To resume:\n  {shlex.join(['gcu-zoo', 'fit', *flags, *import_flags()])}"
