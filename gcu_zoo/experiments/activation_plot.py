@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from gcu_zoo.activations.registry import activation_name, create_activation
 
-_LINE_STYLES = ("-", "--", ":", "-.")
+# Neighbours differ in dashes too, because curves such as ReLU's and Leaky ReLU's all but coincide.
+_LINE_STYLES = ("-", "-.", "--")
 
 
 def fixed_activations(names: Iterable[str]) -> dict[str, nn.Module]:
@@ -30,7 +31,7 @@ def draw_activations(activations: Mapping[str, nn.Module], limit: float) -> Figu
     z = torch.linspace(-limit, limit, 2001)
     for index, (name, activation) in enumerate(activations.items()):
         for axes, curve in zip(panels, value_and_slope(activation, z), strict=True):
-            axes.plot(z, curve, _LINE_STYLES[index // 10 % len(_LINE_STYLES)], label=name)
+            axes.plot(z, curve, _LINE_STYLES[index % len(_LINE_STYLES)], label=name)
     for axes, title, label in zip(panels, ("activation", "derivative"), ("g(z)", "g′(z)"), strict=True):
         axes.set(title=title, xlabel="z", ylabel=label, xlim=(-limit, limit))
         axes.grid(alpha=0.3)

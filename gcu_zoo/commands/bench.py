@@ -1,0 +1,24 @@
+"""`gcu-zoo bench`"""
+
+from pathlib import Path
+
+from gcu_zoo.commands import command_parser
+
+PARTS = ("activation", "figure6", "step", "fit", "gpu")
+
+
+def run(argv: list[str]) -> None:
+    parser = command_parser("bench")
+    parser.add_argument("--out", type=Path, default="runs/bench", metavar="DIR", help="default: %(default)s")
+    parser.add_argument(
+        "--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS, help="the parts to run"
+    )
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    args = parser.parse_args(argv)
+
+    from gcu_zoo.experiments.bench import run_benchmark
+
+    out = args.out.expanduser()
+    for text in run_benchmark(args.only, out, args.quick):
+        print(text, flush=True)
+    print(f"\nFiles: {out}")
