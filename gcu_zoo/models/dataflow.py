@@ -27,6 +27,7 @@ class Node:
     parents: list["Node"] = field(default_factory=list, repr=False)
     children: list["Node"] = field(default_factory=list, repr=False)
     norm: str | None = None  # the normalisation layer that computed it
+    convolution: str | None = None  # or the convolution layer
     joins_map: bool = False  # computed from a spatial map, and is one
 
     @property
@@ -123,6 +124,8 @@ class Recorder(TorchFunctionMode):
         if written and (node := self._add(op, inputs)):
             if self._stack and recognise.is_norm(self._stack[-1]):
                 node.norm = self._paths[id(self._stack[-1])]
+            elif self._stack and isinstance(self._stack[-1], nn.modules.conv._ConvNd):
+                node.convolution = self._paths[id(self._stack[-1])]
             maps = [tensor for tensor in inputs if self._node(tensor) and self._is_spatial(tensor)]
             node.joins_map = bool(maps) and any(map(self._is_spatial, written))
             for tensor in written:

@@ -21,8 +21,11 @@ class InitialGradients:
     rms: dict[str, float]  # of the weights of each convolution and dense layer
 
 
-def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> InitialGradients:
-    """The gradients of one batch's cross-entropy in training mode. The model and the RNG are left untouched."""
+def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor | None = None) -> InitialGradients:
+    """The gradients of one batch's cross-entropy in training mode. The model and the RNG are left untouched.
+
+    Without labels the loss is a random projection of the output, which suits any model.
+    """
     device, dtype = placement(model)
     with torch.inference_mode(False), torch.enable_grad(), private_randomness(device):
         twin = stand_in(model, torch.clone).train()
@@ -32,7 +35,10 @@ def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> Initi
             raise InputError(
                 f"the model can't train on a batch of shape {tuple(images.shape)}: {error}"
             ) from error
-        loss = F.cross_entropy(logits.float(), labels.to(device, copy=True))
+        if labels is None:
+            loss = (logits * torch.randn_like(logits)).mean()
+        else:
+            loss = F.cross_entropy(logits.float(), labels.to(device, copy=True))
         if loss.requires_grad:
             loss.backward()
     norms, rms = [], {}
@@ -46,17 +52,17 @@ def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor) -> Initi
 
 
 def explosion_warning(swapped: InitialGradients, untouched: InitialGradients) -> str | None:
-    """What is wrong with the swapped network's gradients and what to do about it, or None if they are sound."""
+    """What is wrong with the swapped network's gradients and what to do about it, or None if nothing is."""
     comparison = f"{swapped.norm:.3g}, against {untouched.norm:.3g} with the network's own activations"
     elsewhere = "or replace fewer sites. `gcu-zoo inspect` shows the gradient of each layer."
     if not math.isfinite(swapped.norm) or swapped.norm > MAX_RATIO * untouched.norm:
         return (
-            f"the gradients explode: their norm at initialisation is {comparison}. Training is likely to reach"
-            f" NaN or stay at chance. Lower norm_scale (try auto, then 0.1), {elsewhere}"
+            f"the gradients explode: their norm at initialisation is {comparison}. Training is likely to"
+            f" reach NaN or stay at chance. Lower norm_scale (try auto, then 0.1), {elsewhere}"
         )
     if swapped.norm < MIN_RATIO * untouched.norm:
         return (
-            f"the gradients vanish: their norm at initialisation is {comparison}. Training is likely to stay at"
-            f" chance. Raise norm_scale towards 1, {elsewhere}"
+            f"the gradients vanish: their norm at initialisation is {comparison}. Training is likely to"
+            f" stay at chance. Raise norm_scale towards 1, {elsewhere}"
         )
     return None

@@ -26,11 +26,15 @@ def auto_factor(activation: str) -> float:
     return registered_norm_scale(activation) if activation in list_activations() else 1.0
 
 
-def scale_norm(norm: nn.Module, factor: float, old_activation: str) -> None:
-    """Bring a layer's scale to `factor` times what it was before any swap. A lowered scale is never raised."""
+def scale_norm(norm: nn.Module, norm_scale: float | None, old_activation: str, new_activation: str) -> None:
+    """Bring a layer's scale to the factor times what it was before any swap, but never back up."""
+    if not isinstance(norm.weight, nn.Parameter):  # nothing to scale, or frozen and so not normalising
+        return
+    factor = norm_scale or auto_factor(new_activation)
+    is_fresh = norm_scale is not None and not norm.weight.is_meta and bool((norm.weight == 1).all())
     # Weights that were loaded carry no mark, but the activation that they were trained with tells.
-    applied = getattr(norm, _APPLIED, auto_factor(old_activation))
-    if factor == 1 or (applied != 1 and factor >= applied) or not isinstance(norm.weight, nn.Parameter):
+    applied = 1.0 if is_fresh else getattr(norm, _APPLIED, auto_factor(old_activation))
+    if factor == 1 or (applied != 1 and factor >= applied):
         return
     with torch.no_grad():
         norm.weight.mul_(factor / applied)

@@ -12,8 +12,8 @@ NAME_MARK = "_gcu_zoo_activation"  # on the modules that the hook made: the name
 # These also serve as gates and as output functions, so only data flow tells whether one is a site.
 SQUASHING_FUNCTIONS = {"sigmoid", "hardsigmoid", "tanh", "softsign", "softplus", "log_sigmoid"}
 FUNCTIONS = SQUASHING_FUNCTIONS | {
-    *"relu relu6 leaky_relu prelu rrelu elu selu celu gelu silu mish hardswish hardtanh".split(),
-    *"gcu cubic squ ncu ssu dsu asu".split(),
+    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"),
+    *("gelu", "silu", "mish", "hardswish", "hardtanh"),
 }
 _SQUASHING = (nn.Sigmoid, nn.Hardsigmoid, nn.Tanh, nn.Softsign, nn.Softplus, nn.LogSigmoid)
 _TORCH_ACTIVATIONS = (
@@ -64,7 +64,7 @@ def behaviour(module: nn.Module, shape: torch.Size) -> str | None:
 
 
 def _probe(module: nn.Module, shape: torch.Size) -> str | None:
-    """Try a module out. In training mode, dropout, stochastic depth and batch statistics give themselves away."""
+    """Try a module out. In training mode, randomness and batch statistics give themselves away."""
 
     def f(x: Tensor) -> Tensor:
         return module(x.clone())

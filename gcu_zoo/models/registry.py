@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from gcu_zoo.activations.registry import NATIVE, activation_name
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.compact_cnn import CompactCNN
-from gcu_zoo.models.norm_scale import parse_norm_scale
 from gcu_zoo.models.replace import Request, swap
 from gcu_zoo.models.resnet import CifarResNet
-from gcu_zoo.models.selection import Sites, parse_sites
+from gcu_zoo.models.selection import Sites
 from gcu_zoo.models.trace import Call, TraceError, blank_images, trace
 from gcu_zoo.models.vgg import VGG16
 
@@ -91,33 +89,42 @@ def create_model(
 ) -> nn.Module:
     """Build an architecture, then replace its activations as `replace_activations` does."""
     arch = model_name(arch)
-    activations = {"conv": activation_name(conv_activation), "dense": activation_name(dense_activation)}
-    request = Request(activations, activation_args or {}, parse_sites(sites), parse_norm_scale(norm_scale))
+    activations = {"conv": conv_activation, "dense": dense_activation}
+    request = Request.parse(activations, activation_args, sites, norm_scale)
     model = _build(arch, num_classes, image_size, pretrained, arch_args)
-    at_image_size = None
     if image_size and arch not in _BUILT_IN:
-        try:
-            at_image_size = trace(model, blank_images(model, image_size))
-        except TraceError as error:
-            raise InputError(
-                f"{arch} can't take RGB images of image_size {image_size}: {error.__cause__}"
-            ) from error
-    if set(activations.values()) != {NATIVE}:
-        calls = _native_calls(model, at_image_size)
+        _check_image_size(model, arch, image_size)
+    if request.wanted:
+        calls = native_calls(model, image_size)
         # ReLU in the dense layers is every recipe's default, so it is fine where there are none.
-        if request.wanted != {"dense": "relu"} or any(call.kind == "dense" for call in calls):
-            swap(model, calls, request, pretrained=pretrained)
+        if request.wanted != {"dense": "relu"} or request.candidates(calls):
+            # The built-in networks are known to need no calibration.
+            swap(model, calls, request, pretrained=pretrained, calibrate=arch not in _BUILT_IN)
     return model
 
 
-def _native_calls(model: nn.Module, at_image_size: list[Call] | None) -> list[Call]:
-    """The sites at the model's own resolution where it has one, because small images make maps look pooled."""
+def native_calls(model: nn.Module, image_size: int | None) -> list[Call]:
+    """The sites at the model's own resolution, because small images make late maps look pooled."""
+    model = timm_models.at_native_size(model)
     try:
         return trace(model)
     except TraceError as error:
-        if at_image_size is None:
+        if image_size is None:
             raise InputError(f"{error.summary} Give the image_size that it takes.") from error
-        return at_image_size
+        return trace(model, blank_images(model, image_size))
+
+
+def _check_image_size(model: nn.Module, arch: str, image_size: int) -> None:
+    images = blank_images(model, image_size)
+    try:
+        if any(map(nn.parameter.is_lazy, model.parameters())):  # these take their shape from the first batch
+            with torch.no_grad():
+                model.eval()(images)
+            model.train()
+        trace(model, images)
+    except (TraceError, RuntimeError) as error:
+        cause = error.__cause__ or error
+        raise InputError(f"{arch} can't take RGB images of image_size {image_size}: {cause}") from error
 
 
 def _build(

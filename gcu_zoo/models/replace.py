@@ -11,6 +11,7 @@ from gcu_zoo.activations.registry import NATIVE, activation_name, create_activat
 from gcu_zoo.errors import InputError
 from gcu_zoo.models import recognise
 from gcu_zoo.models.adapters import Function, InPlaceSafe, PerCall, bare, reroute_functions
+from gcu_zoo.models.calibration import Calibration
 from gcu_zoo.models.norm_scale import auto_factor, parse_norm_scale, scale_norm
 from gcu_zoo.models.selection import Sites, parse_sites, select
 from gcu_zoo.models.stand_in import placement, private_randomness
@@ -36,9 +37,24 @@ class Request:
     sites: list[str] | None
     norm_scale: float | None  # None is auto
 
+    @classmethod
+    def parse(
+        cls,
+        activations: dict[str, str | None],
+        activation_args: dict[str, Any] | None,
+        sites: Sites,
+        norm_scale: float | str,
+    ) -> "Request":
+        names = {kind: activation_name(name) for kind, name in activations.items()}
+        return cls(names, activation_args or {}, parse_sites(sites), parse_norm_scale(norm_scale))
+
     @property
     def wanted(self) -> dict[str, str]:
         return {kind: name for kind, name in self.activations.items() if name != NATIVE}
+
+    def candidates(self, calls: list[Call]) -> list[Call]:
+        """The sites that `sites` numbers and picks from."""
+        return [call for call in calls if call.kind in self.wanted and call.reachable]
 
 
 def replace_activations(
@@ -55,18 +71,17 @@ def replace_activations(
     """Replace activations in place, and return the replaced sites in forward order.
 
     `conv` goes where the input still has spatial extent, `gate` where it is pooled and flows back into a map,
-    and `dense` where it never does. `sites` picks among those by name glob, index or slice. `norm_scale` is a
-    factor on the scale of the normalisation layers that feed them. `example_inputs` is needed for a model that
-    doesn't take RGB images: a tensor, a tuple of arguments or a dict of keyword arguments.
+    and `dense` where it never does. `sites` picks among those by name glob, index or slice. `norm_scale` is
+    a factor on the scale of the normalisation layers that feed them. `example_inputs` is needed for a model
+    that doesn't take RGB images: a tensor, a tuple of arguments or a dict of keyword arguments.
     """
-    activations = dict(zip(KINDS, map(activation_name, (conv, gate, dense)), strict=True))
-    request = Request(activations, activation_args or {}, parse_sites(sites), parse_norm_scale(norm_scale))
+    request = Request.parse({"conv": conv, "gate": gate, "dense": dense}, activation_args, sites, norm_scale)
     if not request.wanted:
         return []
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
-    return swap(model, trace(model, example_inputs), request)
+    return swap(model, trace(model, example_inputs), request, example_inputs=example_inputs)
 
 
 def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -75,12 +90,15 @@ def activation_parameters(model: nn.Module) -> list[nn.Parameter]:
     return list(dict.fromkeys(parameter for module in modules for parameter in module.parameters()))
 
 
-def candidates(calls: list[Call], request: Request) -> list[Call]:
-    """The sites that `sites` numbers and picks from."""
-    return [call for call in calls if call.kind in request.wanted and call.reachable]
-
-
-def swap(model: nn.Module, calls: list[Call], request: Request, pretrained: bool = False) -> list[Site]:
+def swap(
+    model: nn.Module,
+    calls: list[Call],
+    request: Request,
+    *,
+    pretrained: bool = False,
+    calibrate: bool = True,
+    example_inputs: Any = None,
+) -> list[Site]:
     """Carry out a request. All that can fail comes before the first change to the model."""
     chosen = _choose(calls, request)
     arguments = _arguments(request)
@@ -92,11 +110,16 @@ def swap(model: nn.Module, calls: list[Call], request: Request, pretrained: bool
         new = _create(model, name, arguments[name])
         if not _same_activation(bare(old), new):
             replacements[call] = new
-    if replacements and (pretrained or _looks_trained(model)):
+    trained = pretrained or _looks_trained(model)
+    if replacements and trained:
         warnings.warn(
-            "replacing the activations of pretrained weights destroys their accuracy until they are trained again.",
+            "replacing the activations of pretrained weights destroys their accuracy"
+            " until they are trained again.",
             stacklevel=3,
         )
+    targets = {call: auto_factor(request.wanted[str(call.kind)]) for call in replacements}
+    may_calibrate = calibrate and request.norm_scale is None and not trained
+    calibration = Calibration(model, targets if may_calibrate else {}, example_inputs)
     by_path = defaultdict(list)
     for call in calls:
         by_path[call.path].append(call)
@@ -106,18 +129,19 @@ def swap(model: nn.Module, calls: list[Call], request: Request, pretrained: bool
         _leave_fused_transformer_path(model)
     for call, site in zip(chosen, sites, strict=True):
         for norm in call.norms:
-            scale_norm(model.get_submodule(norm), request.norm_scale or auto_factor(site.new), site.old)
+            scale_norm(model.get_submodule(norm), request.norm_scale, site.old, site.new)
+    calibration.apply()
     return sites
 
 
 def _choose(calls: list[Call], request: Request) -> list[Call]:
     if missed := [call.name for call in calls if call.kind in request.wanted and not call.reachable]:
         warnings.warn(
-            f"these activations stay, because they aren't called through a registered module or from a module's"
-            f" own forward: {', '.join(missed)}. Make each an nn.Module attribute to have it replaced.",
+            f"these activations stay, because they aren't called through a registered module or from a"
+            f" module's own forward: {', '.join(missed)}. Make each an nn.Module attribute.",
             stacklevel=4,
         )
-    if not (offered := candidates(calls, request)):
+    if not (offered := request.candidates(calls)):
         counts = Counter(call.kind for call in calls if call.reachable)
         has = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
         raise InputError(f"the model has no {' or '.join(request.wanted)} site to replace. Its sites: {has}.")

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.models.stand_in import private_randomness
 
 PREFIX = "timm/"
+_RESIZED_FROM = "_gcu_zoo_resized_from"
 
 
 def timm_names() -> list[str]:
@@ -48,5 +51,19 @@ def build(
         timm.create_model(name, **{**arguments, "pretrained": False})
         raise InputError(f"its pretrained weights could not be downloaded or loaded: {error}") from error
     if isinstance(size := arguments.get("img_size"), int):
+        if size < min(model.pretrained_cfg["input_size"][-1], 128):  # above that, no map shrinks to 1×1
+            native = {key: value for key, value in arch_args.items() if key != "img_size"}
+            setattr(model, _RESIZED_FROM, (name, native))
         model.pretrained_cfg["input_size"] = (3, size, size)
     return model
+
+
+def at_native_size(model: nn.Module) -> nn.Module:
+    """For a model that was built for smaller images than its own, a twin built for those. Else the model."""
+    if not hasattr(model, _RESIZED_FROM):
+        return model
+    import timm
+
+    name, arch_args = getattr(model, _RESIZED_FROM)
+    with private_randomness(torch.device("cpu")):
+        return timm.create_model(name, **arch_args)

@@ -29,6 +29,7 @@ class Call:
     index: int  # among the calls through that attribute
     scope: str  # the innermost module that runs once and makes all those calls
     norms: set[str]  # the normalisation layers that feed it
+    convolutions: set[str]  # those that feed it with no normalisation between
     function: Function | None  # set where the code calls a function, not an attribute
     reachable: bool  # whether replacing the attribute changes this call
     modified_later: bool
@@ -55,7 +56,7 @@ class TraceError(InputError):
 
 
 def trace(model: nn.Module, example_inputs: Any = None) -> list[Call]:
-    """Every activation call in eval mode, in forward order. The model and the global RNG are left untouched."""
+    """Every activation call in eval mode, in forward order. The model and the RNG are left untouched."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise InputError(
             "a TorchScript module can't be changed. Replace its activations before scripting it."
@@ -81,7 +82,7 @@ def trace(model: nn.Module, example_inputs: Any = None) -> list[Call]:
 
 
 def activation_modules(model: nn.Module, images: Tensor) -> list[tuple[str, nn.Module, int]]:
-    """(site name, module, which of its calls) for each conv site that goes through a module, in forward order."""
+    """(site name, module, which of its calls) for each conv site that is a module, in forward order."""
     calls = trace(model, images)
     kinds = {call.name: call.kind for call in calls}
     with suppress(TraceError):  # small images make late maps look pooled
@@ -96,7 +97,7 @@ def activation_modules(model: nn.Module, images: Tensor) -> list[tuple[str, nn.M
 
 
 def native_size(model: nn.Module) -> int:
-    """The image size that a model declares, as timm's, torchvision's and the built-in ones do, or else 224."""
+    """The image size that a model declares, as timm's and the built-in ones do, or else 224."""
     size = (getattr(model, "pretrained_cfg", None) or {}).get("input_size", [None])[-1]
     size = size or getattr(model, "image_size", None)
     return size if isinstance(size, int) else 224
@@ -132,7 +133,7 @@ def _record(model: nn.Module, inputs: Any, device: torch.device) -> Recorder:
 
 
 def _arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple is the positional arguments and a dict the keyword arguments, unless `forward` takes it whole."""
+    """A tuple is the arguments and a dict the keyword arguments, unless `forward` takes it whole."""
     with suppress(TypeError):
         if isinstance(inputs, tuple | dict):
             args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
@@ -160,6 +161,7 @@ def _calls(recorder: Recorder) -> list[Call]:
         scopes = [
             path for path in event.stack if visits[path] == 1 and all(path in other.stack for other in group)
         ]
+        feeders = list(event.node.upstream(_sets_scale))
         calls.append(
             Call(
                 name=event.path if len(group) == 1 else f"{event.path}#{index}",
@@ -167,7 +169,8 @@ def _calls(recorder: Recorder) -> list[Call]:
                 path=event.path,
                 index=index,
                 scope=scopes[-1] if scopes else "",
-                norms={node.norm for node in event.node.upstream(_sets_scale) if node.norm},
+                norms={node.norm for node in feeders if node.norm},
+                convolutions={node.convolution for node in feeders if node.convolution},
                 function=event.function,
                 reachable=all(other.reachable for other in group),
                 modified_later=event.modified_later,
