@@ -125,13 +125,14 @@ def factors(options: argparse.Namespace) -> Rows:
 
 def learning(options: argparse.Namespace) -> Rows:
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
-    images = F.interpolate(pixels.float().view(-1, 1, 8, 8) / 16, 16, mode="bilinear").expand(-1, 3, -1, -1)
+    images = pixels.float().view(-1, 1, 8, 8).expand(-1, 3, -1, -1) / 16
 
     def accuracy(activation: str, factor: float) -> str:
         torch.manual_seed(0)
         training, held_out = torch.randperm(len(labels)).split(1440)
         model = create_model("resnet20", conv_activation=activation, norm_scale=factor)
-        optimizer = torch.optim.AdamW(model.parameters())
+        model.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=3 * 45)
         for batch in (batch for _ in range(3) for batch in training[torch.randperm(1440)].split(32)):
             if not (loss := F.cross_entropy(model(images[batch]), labels[batch])).isfinite():
@@ -143,10 +144,10 @@ def learning(options: argparse.Namespace) -> Rows:
         return f"{(model.eval()(images[held_out]).argmax(1) == labels[held_out]).float().mean():.0%}"
 
     def measure(activation: str) -> list[str]:
-        return [accuracy(activation, factor) for factor in FACTORS]
+        return [accuracy(activation, factor) for factor in FACTORS[:-1]]
 
-    print_header("activation", *map(str, FACTORS))
-    yield from ((activation, partial(measure, activation)) for activation in ("relu", *OSCILLATING))
+    print_header("activation", *map(str, FACTORS[:-1]))
+    yield from ((activation, partial(measure, activation)) for activation in (*OSCILLATING, "relu"))
 
 
 def pretrained(options: argparse.Namespace) -> Rows:

@@ -1,4 +1,8 @@
-"""The remedy for sites that no one normalisation layer governs: measure their input, and scale it down."""
+"""The remedy where a fixed factor can't work: measure each site's input, and scale it down.
+
+That is where no normalisation layer feeds the site, where many are summed, or where training has moved
+their scales away from 1.
+"""
 
 import math
 import warnings
@@ -21,8 +25,8 @@ _TRIGGER = MAX_RATIO / 2  # a margin, because the ratio differs from batch to ba
 class Calibration:
     """Made before the swap, to measure the untouched network, and applied after it."""
 
-    def __init__(self, model: nn.Module, targets: dict[Call, float], example_inputs: Any) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, targets: dict[Call, float], trained: bool, example_inputs: Any) -> None:
+        self._model, self._trained = model, trained
         self._targets = {call: rms for call, rms in targets.items() if rms < 1 and self._feeders(call)}
         self._noise: Tensor | None = None
         size = native_size(model)
@@ -37,7 +41,7 @@ class Calibration:
 
     def apply(self) -> None:
         """Change nothing unless the gradients explode and scaling makes them smaller."""
-        if self._noise is None:
+        if self._noise is None or not self._untouched > 0:
             return
         try:
             before = initial_gradients(self._model, self._noise).norm
@@ -52,15 +56,15 @@ class Calibration:
         if math.isfinite(after) and not before <= after:
             _scale(self._model, factors)
             warnings.warn(
-                f"norm_scale auto also scaled down {len(factors)} layers that feed an activation without one"
-                f" normalisation layer between. That took the initial gradient norm from {before:.3g} to"
-                f" {after:.3g}; the untouched network's is {self._untouched:.3g}.",
+                f"norm_scale auto also scaled down {len(factors)} layers by measurement, because the"
+                f" gradients exploded. That took their norm from {before / self._untouched:.2g} to"
+                f" {after / self._untouched:.2g} times the untouched network's.",
                 stacklevel=4,
             )
 
     def _feeders(self, call: Call) -> set[str]:
         if call.norms:
-            return call.norms if len(call.norms) > _MAX_SUMMED_NORMS else set()
+            return call.norms if self._trained or len(call.norms) > _MAX_SUMMED_NORMS else set()
         return call.convolutions
 
     def _measure_factors(self, noise: Tensor) -> dict[str, float]:

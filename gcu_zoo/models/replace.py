@@ -118,8 +118,8 @@ def swap(
             stacklevel=3,
         )
     targets = {call: auto_factor(request.wanted[str(call.kind)]) for call in replacements}
-    may_calibrate = calibrate and request.norm_scale is None and not trained
-    calibration = Calibration(model, targets if may_calibrate else {}, example_inputs)
+    may_calibrate = calibrate and request.norm_scale is None
+    calibration = Calibration(model, targets if may_calibrate else {}, trained, example_inputs)
     by_path = defaultdict(list)
     for call in calls:
         by_path[call.path].append(call)
