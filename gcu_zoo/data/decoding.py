@@ -10,27 +10,12 @@ from gcu_zoo.errors import InputError
 
 MAX_PIXELS = 150_000_000
 READABLE_SUFFIXES = frozenset(
-    {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "avif", "jp2"}
+    {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "bmp", "gif", "tif", "tiff", "webp", "avif", "jp2"}
     | {"ppm", "pgm", "pbm", "pnm", "tga"}
 )
 UNREADABLE_SUFFIXES = frozenset(
-    {
-        "heic",
-        "heif",
-        "jxl",
-        "svg",
-        "psd",
-        "exr",
-        "dcm",
-        "dng",
-        "cr2",
-        "cr3",
-        "nef",
-        "arw",
-        "raf",
-        "orf",
-        "rw2",
-    }
+    {"heic", "heif", "hif", "jxl", "svg", "eps", "psd", "pcx", "exr", "dcm", "fits"}
+    | {"dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2"}
 )
 # Named, because some of Pillow's other plug-ins start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")

@@ -74,6 +74,8 @@ def load_source(dataset: str, root: str | Path | None, split_seed: int) -> Sourc
         raise InputError(f"data.root {folder} is not a folder.{hint}")
     if dataset == "folder":
         return _from_folders(dataset, folder, split_seed)
+    if dataset.startswith("cifar") and folder.name in DATASETS[dataset].torchvision_folders:
+        return _from_torchvision(dataset, folder.parent)
     downloaded = any((folder / name).is_dir() for name in DATASETS[dataset].torchvision_folders)
     has_splits = any(path.name.lower() in ("train", "val", "test") for path in folder.iterdir())
     if has_splits or (not downloaded and has_images(folder)):

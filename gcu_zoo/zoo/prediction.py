@@ -49,7 +49,7 @@ def predict(
 ) -> Iterator[Prediction | Failure]:
     """An answer for each file. `model` is from `load_pretrained`."""
     model.to(device)
-    loader = DataLoader(
+    loader: DataLoader[str] = DataLoader(
         files,  # type: ignore[arg-type]
         batch_size,
         collate_fn=partial(_decode, size=model.preprocess.image_size),

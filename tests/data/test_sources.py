@@ -74,7 +74,8 @@ def test_cifar_is_downloaded_once_with_the_folders_class_order(
     assert (data.classes, data.class_counts, labels.tolist()) == (list(COLOURS), [2, 2, 2], [2, 0, 1])
     assert torch.equal(images.flatten(1), torch.from_numpy(rows) / 255)
     server.requests.clear()
-    assert ImageData(dataset, str(tmp_path / "cache/downloads")).fingerprint == data.fingerprint
+    for root in tmp_path / "cache/downloads", tmp_path / "cache/downloads" / cifar.base_folder:
+        assert ImageData(dataset, str(root)).fingerprint == data.fingerprint
     assert not server.requests
 
 
