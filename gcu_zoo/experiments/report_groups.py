@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
+from itertools import pairwise
+from statistics import fmean, mode
 from typing import Any
 
 from gcu_zoo.experiments.report_runs import CONV, DENSE, GRADIENT, Curve, Run, Setting, canonical
@@ -101,6 +102,11 @@ class Group:
             return None
         target = fmean(curve[max(curve)] for curve in theirs)
         return next((epoch for epoch, ys in ours.items() if fmean(ys) >= target - 1e-7), float("inf"))
+
+    def gradient_intervals(self) -> list[int]:
+        """The steps between readings. It is no part of the setting, and the swing depends on it."""
+        curves = (c for run in self.finished for name, c in run.curves.items() if name.startswith(GRADIENT))
+        return sorted({mode(b - a for a, b in pairwise(curve)) for curve in curves if len(curve) > 2})
 
     def gradient_figures(self) -> tuple[Estimate, Estimate]:
         """The level and the swing of the gradient RMS: the mean over a run's layers, then over runs."""

@@ -103,7 +103,9 @@ def _blocks(table: PaperTable, groups: list[Group]) -> list[str]:
     rows = []
     for pair, (accuracy, accuracy_sd, loss, loss_sd) in table.rows.items():
         # Both of the paper's architectures have ReLU as their own activation.
-        ours = [g for g in groups if tuple("relu" if a == NATIVE else a for a in g.activations) == pair]
+        ours: list[Group | None] = [
+            g for g in groups if tuple("relu" if a == NATIVE else a for a in g.activations) == pair
+        ]
         for group in ours or [None]:
             rows.append(
                 [

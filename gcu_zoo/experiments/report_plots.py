@@ -134,7 +134,7 @@ def _selection(section: Section, look: dict[Group, dict[str, Any]], metric: str,
     figure, axes = _single_plot(section, key, f"Validation {TITLES[metric].lower()}")
     recipes = list(dict.fromkeys(group.recipe_label for group in groups))
     for group in groups:
-        style = look[group] | (
+        style: dict[str, Any] = look[group] | (
             {"linestyle": _LINES[recipes.index(group.recipe_label) % 4]} if recipes[1:] else {}
         )
         rivals = [rival for rival in group.rivals if rival.finished]

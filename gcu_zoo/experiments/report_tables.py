@@ -124,13 +124,23 @@ def selection_warnings(section: Section, key: str) -> list[str]:
 def gradients(section: Section) -> list[str]:
     figures = [(group, *group.gradient_figures()) for group in section.groups]
     rows = [
-        [g.label, swing.n, f"{level.mean:.3g}", _percent(swing)] for g, level, swing in figures if swing.n
+        [
+            g.label,
+            swing.n,
+            " or ".join(map(str, g.gradient_intervals())),
+            f"{level.mean:.3g}",
+            _percent(swing),
+        ]
+        for g, level, swing in figures
+        if swing.n
     ]
     if not rows:
         return []
     return [
         "### Gradient flow",
-        markdown_table([_first_column(section), "n", "Mean gradient RMS", "Swing (%)"], rows),
+        markdown_table(
+            [_first_column(section), "n", "Steps between readings", "Mean gradient RMS", "Swing (%)"], rows
+        ),
         "Swing is how much a layer's gradient RMS oscillates: the typical change from one reading to the "
         "next, averaged over the layers. At 100% a reading is typically twice or half the one before.",
     ]

@@ -169,6 +169,8 @@ class Runner:
 
     def _stop_all(self) -> None:
         processes = [attempt.process for attempt in self.active.values() if attempt.process]
+        if processes and signal.SIGINT in self.signals:
+            time.sleep(1)  # Ctrl-C reached the trials too: let them take it before a second signal comes
         for process in processes:
             process.terminate()
         deadline = time.monotonic() + STOP_SECONDS

@@ -68,6 +68,7 @@ def test_the_three_verdicts_and_their_figures(runs, report):
     assert "gcu is better than relu: accuracy +10.33 points" in written.text
     assert "mish is not distinguishable from relu with this many seeds" in written.text
     assert "| gcu | 3 | 91.33 ± 1.53 | 87.54 to 95.13 |" in written.text
+    assert "| gcu | 3 | 10 | 0.0109 | 50.0 ± 0.0 |" in written.text
     assert "paper" not in written.text
     for name in "report_curves.png", "report_gradients.png":
         assert f"({name})" in written.text and Image.open(runs / name).width > 800
