@@ -1,6 +1,7 @@
 """The optional C extension. Everything else is in pyproject.toml."""
 
 import sys
+import sysconfig
 
 from setuptools import Extension, setup
 
@@ -19,5 +20,8 @@ setup(
             optional=True,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # Free-threaded Python has no limited API, so there the extension is left out.
+    options={}
+    if sysconfig.get_config_var("Py_GIL_DISABLED")
+    else {"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -36,7 +36,7 @@ def draw_activations(activations: Mapping[str, nn.Module], limit: float) -> Figu
         axes.set(title=title, xlabel="z", ylabel=label, xlim=(-limit, limit))
         axes.grid(alpha=0.3)
         if len(activations) > 1:  # a cubic would flatten the rest
-            low, high, most = *axes.get_ylim(), 1.25 * max(limit, 2)
+            (low, high), most = axes.get_ylim(), 1.25 * max(limit, 2)
             axes.set_ylim(max(low, -most), min(high, most))
     figure.legend(panels[0].lines, list(activations), loc="outside right upper")
     return figure

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     keep_freed_memory()
     data = ImageData("folder", sys.argv[1], augment="shift_flip", num_workers=0)
     network = create_model("compact_cnn", conv_activation="gcu")
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)
     optimizer, seconds_per_step = paper_optimizer(network), 0.0
     while True:
         data.seed += 1
