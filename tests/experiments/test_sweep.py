@@ -164,7 +164,7 @@ def test_sigterm_stops_the_trial_and_the_next_sweep_resumes_it_past_a_failure(cl
     done = cli("sweep", sweep_file(model__conv_activation=["broken", "held"]), *flags)
     assert done.code == 1 and "resuming  held_seed0" in done.out and "Finished: 1." in done.out
     assert "out of luck" in done.err and "output.log" in done.err
-    assert "from epoch" in next(Path("out").glob("held*/output.log")).read_text()
+    assert "last.ckpt" in next(Path("out").glob("held*/output.log")).read_text().split("$ gcu-zoo")[2]
     done = cli("report", "out", "--baseline", "held")
     assert "Finished: 1," in done.out and "no run of broken finished" in done.out
     assert "metrics.csv" not in done.err and Path("out/report_curves.png").exists()
