@@ -147,7 +147,7 @@ def learning(options: argparse.Namespace) -> Rows:
         return [accuracy(activation, factor) for factor in FACTORS[:-1]]
 
     print_header("activation", *map(str, FACTORS[:-1]))
-    yield from ((activation, partial(measure, activation)) for activation in (*OSCILLATING, "relu"))
+    yield from ((activation, partial(measure, activation)) for activation in OSCILLATING)
 
 
 def pretrained(options: argparse.Namespace) -> Rows:

@@ -21,12 +21,13 @@ class _Entry:
     norm_scale: float = 1.0
 
 
+# The factors are measured: see docs/norm-scale.md. None helps squ or asu, and dsu needs none.
 _ACTIVATIONS = {
     "gcu": _Entry(GCU, 0.3),
-    "cubic": _Entry(Cubic),
+    "cubic": _Entry(Cubic, 0.2),
     "squ": _Entry(SQU),
-    "ncu": _Entry(NCU),
-    "ssu": _Entry(SSU),
+    "ncu": _Entry(NCU, 0.1),
+    "ssu": _Entry(SSU, 0.5),
     "dsu": _Entry(DSU),
     "asu": _Entry(ASU),
     "relu": _Entry(nn.ReLU),

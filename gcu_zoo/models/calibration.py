@@ -25,7 +25,9 @@ _TRIGGER = MAX_RATIO / 2  # a margin, because the ratio differs from batch to ba
 class Calibration:
     """Made before the swap, to measure the untouched network, and applied after it."""
 
-    def __init__(self, model: nn.Module, targets: dict[Call, float], trained: bool, example_inputs: Any) -> None:
+    def __init__(
+        self, model: nn.Module, targets: dict[Call, float], trained: bool, example_inputs: Any
+    ) -> None:
         self._model, self._trained = model, trained
         self._targets = {call: rms for call, rms in targets.items() if rms < 1 and self._feeders(call)}
         self._noise: Tensor | None = None

@@ -134,7 +134,7 @@ class Recorder(TorchFunctionMode):
 
     def _run_function(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         owner, function = calling_module(), Function(func, *args, **kwargs)
-        reachable = owner is self._stack[-1] and len(inputs) == 1 and not isinstance(owner, Function)
+        reachable = owner is self._stack[-1] and len(inputs) == 1 and _may_adopt(self._stack[-1])
         holder = self._paths.get(id(owner), self._paths[id(self._stack[-1])])
         path = f"{holder}.{FUNCTION_PREFIX}{function_name(func)}".lstrip(".")
         behaviour = recognise.behaviour(function, inputs[0].shape) or ACTIVATION
@@ -227,6 +227,13 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self._paused = False
+
+
+def _may_adopt(owner: nn.Module) -> bool:
+    """Whether a module can be given another child, which it must not run by looping over its children."""
+    names = getattr(getattr(type(owner).forward, "__code__", None), "co_names", ())
+    containers = (Function, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+    return not isinstance(owner, containers) and not {"children", "named_children", "_modules"} & {*names}
 
 
 def _base(tensor: Tensor) -> Tensor:

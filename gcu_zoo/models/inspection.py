@@ -18,6 +18,7 @@ from gcu_zoo.models.selection import select
 from gcu_zoo.models.trace import KINDS, Call, native_size
 
 _BATCH_PIXELS = 2**15
+_MAX_GRADIENT_SIZE = 1024
 
 
 def describe(
@@ -69,6 +70,8 @@ def describe(
     )
     if not no_gradients:
         size = image_size or native_size(untouched)
+        if size > _MAX_GRADIENT_SIZE:
+            raise InputError(f"gradients are measured up to {_MAX_GRADIENT_SIZE} pixels. Add --no_gradients.")
         batch = min(max(_BATCH_PIXELS // size**2, 4), 32)
         images, labels = torch.randn(batch, 3, size, size), torch.randint(num_classes, (batch,))
         parts.append(f"Gradient RMS at initialisation, on {batch} noise images of {size}×{size}:")

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gcu_zoo.activations.registry import NATIVE, activation_name, create_activation
@@ -137,8 +138,8 @@ def swap(
 def _choose(calls: list[Call], request: Request) -> list[Call]:
     if missed := [call.name for call in calls if call.kind in request.wanted and not call.reachable]:
         warnings.warn(
-            f"these activations stay, because they aren't called through a registered module or from a"
-            f" module's own forward: {', '.join(missed)}. Make each an nn.Module attribute.",
+            f"these activations are called as functions out of the hook's reach, and stay: {', '.join(missed)}."
+            " To have one replaced, call it through an nn.Module attribute.",
             stacklevel=4,
         )
     if not (offered := request.candidates(calls)):
@@ -158,7 +159,7 @@ def _arguments(request: Request) -> dict[str, dict[str, Any]]:
     arguments, refusals = {}, []
     for name in dict.fromkeys(request.wanted.values()):
         try:
-            with private_randomness(placement(nn.Identity())[0]):
+            with private_randomness(torch.device("cpu")):
                 create_activation(name, **request.activation_args)
             arguments[name] = request.activation_args
         except InputError as error:

@@ -167,3 +167,14 @@ def test_a_function_called_out_of_reach_is_named_in_a_warning():
     model.act = nn.ReLU()
     with pytest.warns(UserWarning, match="body.functional_relu"):
         assert [site.name for site in replace_all(model)] == ["act"]
+
+
+def test_a_container_gets_no_child_that_it_would_run_as_a_layer():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return F.relu(super().forward(x))
+
+    model = Block(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    with pytest.warns(UserWarning, match="functional_relu"):
+        replace_all(model)
+    assert len(model) == 3
