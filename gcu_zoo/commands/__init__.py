@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run one command. `sys.argv` stays intact, because Lightning relaunches it for DDP."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _dispatch(argv: list[str]) -> None:
+def _dispatch(argv: Sequence[str]) -> None:
     imports = argparse.ArgumentParser(prog="gcu-zoo", add_help=False, allow_abbrev=False)
     imports.add_argument("--import", dest="sources", action="append", default=[], metavar="FILE_OR_MODULE")
     options, argv = imports.parse_known_args(argv)

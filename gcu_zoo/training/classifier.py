@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import fields
+from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -206,7 +208,7 @@ class Classifier(LightningModule):
         )
         mean, std = self.normalisation
         ours = checkpoint.setdefault("gcu_zoo", {})
-        ours.setdefault("config", {"model": hparams})
+        ours.setdefault("config", {"model": hparams, "data": _arguments_of(data)})  # `fit` records more
         ours.update(format=FORMAT, mean=mean, std=std, epoch=self.last_epoch)
         ours["classes"] = described["classes"] or [str(label) for label in range(hparams["num_classes"])]
         ours["image_size"] = described["image_size"]
@@ -229,6 +231,9 @@ class Classifier(LightningModule):
             self._log(scores.as_metrics(split))
 
     def _log(self, metrics: dict[str, float]) -> None:
+        if self.trainer.state.fn != "fit":
+            self.log_dict(metrics)  # what Trainer.validate and Trainer.test return
+            return
         for name, value in metrics.items():
             self.log(name, value, prog_bar=name in ("train/loss", "val/acc"), logger=False)
         log_scalars(self.trainer, metrics, self.last_epoch)
@@ -236,6 +241,13 @@ class Classifier(LightningModule):
     def _require_finite(self, loss: float, split: str) -> None:
         if not math.isfinite(loss):
             raise Diverged(f"the {split} loss became {'NaN' if math.isnan(loss) else 'infinite'}")
+
+
+def _arguments_of(data: object) -> dict[str, Any]:
+    if not isinstance(data, ImageData):
+        return {}
+    arguments = {name: getattr(data, name) for name in signature(ImageData).parameters}
+    return arguments | {"root": data.root and str(Path(data.root).expanduser().absolute())}
 
 
 def _loss_weights(choice: Any, num_classes: int, data: object) -> Tensor:

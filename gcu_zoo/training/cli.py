@@ -159,5 +159,6 @@ def _some(classes: list[str]) -> str:
 def _quieten_lightning() -> None:
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", message=".*sync_dist=True")  # Tally has summed over the ranks
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module=r"lightning\.", category=FutureWarning)

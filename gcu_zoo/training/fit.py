@@ -25,7 +25,6 @@ from gcu_zoo.training.messages import DIVERGENCE_ADVICE, describe_scores, descri
 from gcu_zoo.training.network import gradient_warning
 from gcu_zoo.training.recorder import RunCheckpoint
 from gcu_zoo.training.results import run_result, scored_split, write_confusion
-from gcu_zoo.training.run_folder import RunFolder
 from gcu_zoo.training.run_plan import RunPlan, plan_run
 
 EXIT_DIVERGED = 3
@@ -56,9 +55,7 @@ def fit(argv: Sequence[str]) -> int:
         return 0 if is_child_rank(trainer) else stop.exit_code
     if not trainer.is_global_zero:
         return 0
-    if plan.result:
-        print("This run had already ended.")
-    return _conclude(cli, plan.folder, result)
+    return _conclude(cli, plan, result)
 
 
 def _checked_plan(cli: ZooCLI) -> RunPlan:
@@ -133,13 +130,7 @@ def _train_and_score(cli: ZooCLI) -> str:
         trainer.fit(
             model, datamodule=data, ckpt_path=cli.saved.path if cli.saved else None, weights_only=True
         )
-        if "val" not in model.scores and trainer.limit_val_batches:
-            trainer.validate(model, datamodule=data, verbose=False)
-        if data.val_is_test and "val" in model.scores:
-            model.scores["test"] = model.scores["val"]
-            log_scalars(trainer, model.scores["test"].as_metrics("test"), model.last_epoch)
-        elif scored_split(cli) == "test":
-            trainer.test(model, datamodule=data, verbose=False)
+        _score_last_epoch(cli)
     except Diverged as error:
         if trainer.is_global_zero:
             print(f"\nerror: training diverged: {error} in epoch {model.last_epoch}.", file=sys.stderr)
@@ -149,10 +140,31 @@ def _train_and_score(cli: ZooCLI) -> str:
     return "finished"
 
 
-def _conclude(cli: ZooCLI, folder: RunFolder, result: dict[str, Any]) -> int:
-    finished = result["status"] == "finished"
+def _score_last_epoch(cli: ZooCLI) -> None:
+    trainer, model, data = cli.trainer, cli.model, cli.datamodule
+    logged = set(model.scores)
+    loggers, trainer.loggers = trainer.loggers, []  # Lightning would log under the next epoch's number
+    try:
+        if "val" not in model.scores and trainer.limit_val_batches:
+            trainer.validate(model, datamodule=data, verbose=False)
+        if data.val_is_test and "val" in model.scores:
+            model.scores["test"] = model.scores["val"]
+        elif scored_split(cli) == "test":
+            trainer.test(model, datamodule=data, verbose=False)
+    finally:
+        trainer.loggers = loggers
+    for split, scores in model.scores.items():
+        if split not in logged:
+            log_scalars(trainer, scores.as_metrics(split), model.last_epoch)
+
+
+def _conclude(cli: ZooCLI, plan: RunPlan, result: dict[str, Any]) -> int:
+    finished, destination = result["status"] == "finished", cli.settings["publish_to"]
+    if plan.result:
+        unpublished = " If it isn't published yet, use `gcu-zoo publish`." if finished and destination else ""
+        print(f"This run had already ended.{unpublished}")
     print(describe_scores(result["split"], result) if finished else f"The run diverged. {DIVERGENCE_ADVICE}")
-    print(f"Files: {folder.path.resolve()}", flush=True)
-    if finished and cli.settings["publish_to"]:
-        print(f"Published: {zoo.publish(folder.path, cli.settings['publish_to'])}")
+    print(f"Files: {plan.folder.path.resolve()}", flush=True)
+    if finished and destination and not plan.result:
+        print(f"Published: {zoo.publish(plan.folder.path, destination)}")
     return 0 if finished else EXIT_DIVERGED

@@ -6,10 +6,10 @@ from typing import Any
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.training.arguments import FROM_DATA, Layer
-from gcu_zoo.training.checkpoints import read_checkpoint
 from gcu_zoo.training.network import starting_weights
 from gcu_zoo.training.run_folder import RunFolder
 from gcu_zoo.yaml_files import read_yaml
+from gcu_zoo.zoo.checkpoints import load_checkpoint
 
 # A checkpoint is a weights file, so the classes that it names here are never imported.
 OBJECT_KEYS = {"accelerator", "strategy", "logger", "callbacks", "plugins", "profiler"}
@@ -27,7 +27,9 @@ class Saved:
     def read(cls, ckpt_path: str | Path) -> "Saved":
         path = Path(ckpt_path).expanduser()
         path = RunFolder(path).checkpoint_file if path.is_dir() else path
-        return cls(path, read_checkpoint(path))
+        if not path.is_file():
+            raise InputError(f"there is no checkpoint {path}. One is written at the end of each epoch.")
+        return cls(path, load_checkpoint(path))
 
     @property
     def ours(self) -> dict[str, Any]:

@@ -32,11 +32,18 @@ _SETTING_NAMES = {
 }
 
 
-def read_checkpoint(path: Path) -> Weights:
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """The file's content, once it is known to be whole, ours, and of a format that we read."""
     checkpoint = _load(path)
     if not isinstance(checkpoint, dict) or not isinstance(about := checkpoint.get("gcu_zoo"), dict):
         raise InputError(f"{path} is not a checkpoint of gcu-zoo.")
     check_format(about.get("format"), path)
+    return checkpoint
+
+
+def read_checkpoint(path: Path) -> Weights:
+    checkpoint = load_checkpoint(path)
+    about = checkpoint["gcu_zoo"]
     if about.get("image_size") is None:
         raise InputError(
             f"{path} records no image_size. Give Classifier one when you train without ImageData."

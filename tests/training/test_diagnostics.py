@@ -111,7 +111,7 @@ def test_without_a_login_wandb_records_offline(cli_process, tmp_path, monkeypatc
         outcome = cli_process("fit", *TINY, "--run_dir=run", "--gradient_rms.every_n_steps=15", env=env)
     assert "wandb sync run/wandb/offline-run-*" in outcome.out
     assert not server.runs
-    read = [sys.executable, "-m", "wandb", "leet", "summary", "--json", tmp_path / "run/wandb"]
+    read = [sys.executable, "-m", "wandb", "leet", "summary", tmp_path / "run/wandb"]
     recorded = json.loads(subprocess.run(read, capture_output=True, check=True).stdout)
     for name in "val/acc", "test/loss", "grad_rms/conv4":
         assert recorded["summary"][name] == pytest.approx(column_of(tmp_path / "run", name)[-1])

@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 from image_folders import write_classes, write_splits
+from lightning.pytorch import Trainer
 from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 from tiny_runs import TINY, checkpoint_of, column_of, files_of, printed, result_of, same_weights
 
@@ -229,3 +230,27 @@ def test_lightnings_options_still_give_a_result(cli, tmp_path, flag):
 def test_a_fast_dev_run_writes_nothing(cli, tmp_path):
     assert cli("fit", *TINY, "--trainer.fast_dev_run=true").code == 0
     assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_from_the_python_classes_works_with_the_commands(cli, tmp_path):
+    data = gcu_zoo.ImageData("folder", write_splits(tmp_path / "pets", train=4, test=2), image_size=12)
+    model = gcu_zoo.Classifier(conv_activation="gcu", classes=data.classes, image_size=data.image_size)
+    trainer = Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False)
+    trainer.fit(model, data)
+    trainer.save_checkpoint("own.ckpt")
+    [scores] = trainer.test(model, data)
+    tested = cli("test", "--ckpt_path=own.ckpt", "--trainer.precision=32", "--trainer.accelerator=cpu")
+    assert printed(tested, "test/loss") == pytest.approx(scores["test/loss"], abs=1e-5)
+    assert cli("fit", "--ckpt_path=own.ckpt", "--trainer.max_epochs=2", "--run_dir=run").code == 0
+    assert result_of(tmp_path / "run")["setting"]["continued_from"] == "epoch 0 with unknown settings"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_fit_on_a_gpu(cli, tmp_path, precision):
+    flags = "--trainer.accelerator=auto", f"--trainer.precision={precision}", "--run_dir=run"
+    assert cli("fit", *TINY, *flags).code == 0
+    result = result_of(tmp_path / "run")
+    assert result["hardware"] == torch.cuda.get_device_name(0)
+    assert result["train_seconds"] > 0
+    assert result["accuracy"] > 2 * result["chance_accuracy"]
