@@ -138,7 +138,7 @@ def swap(
 def _choose(calls: list[Call], request: Request) -> list[Call]:
     if missed := [call.name for call in calls if call.kind in request.wanted and not call.reachable]:
         warnings.warn(
-            f"these activations are called as functions out of the hook's reach, and stay: {', '.join(missed)}."
+            f"these activations are called as functions out of reach, and stay: {', '.join(missed)}."
             " To have one replaced, call it through an nn.Module attribute.",
             stacklevel=4,
         )
