@@ -76,7 +76,9 @@ def create_activation(name: str, **kwargs: Any) -> nn.Module:
     except TypeError as error:
         raise InputError(f"activation {name!r} can't be built with arguments {kwargs}: {error}") from error
     if not isinstance(module, nn.Module):
-        raise InputError(f"the factory of activation {name!r} gave {type(module).__name__}, not an nn.Module.")
+        raise InputError(
+            f"the factory of activation {name!r} gave {type(module).__name__}, not an nn.Module."
+        )
     return module
 
 

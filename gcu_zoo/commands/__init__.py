@@ -20,6 +20,7 @@ COMMANDS = {
     "inspect": "show a network's activation sites and its gradients, before and after the swap",
     "predict": "classify image files or folders",
     "publish": "write a run's model to a folder, the Hugging Face Hub or W&B",
+    "verify": "score models again, and compare with the accuracy that they list",
     "export": "write a model as ONNX",
     "list": "list activations, models, weights or configs",
     "config": "print a shipped config",

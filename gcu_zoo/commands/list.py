@@ -11,8 +11,21 @@ def run(argv: list[str]) -> None:
     kind = parser.parse_args(argv).kind
     if kind == "configs":
         for name, path in shipped_configs().items():
-            print(f"{name:<24}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
-    elif names := getattr(gcu_zoo, "list_pretrained" if kind == "weights" else f"list_{kind}")():
-        print(*names, sep="\n")
+            print(f"{name:<28}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+    elif kind == "weights":
+        _list_weights()
     else:
-        print(f"No {kind} ship with this version.", file=sys.stderr)
+        print(*getattr(gcu_zoo, f"list_{kind}")(), sep="\n")
+
+
+def _list_weights() -> None:
+    from gcu_zoo.zoo import list_pretrained, read_weights
+
+    if not (names := list_pretrained()):
+        print("No weights ship with this version.", file=sys.stderr)
+    for name in names:
+        listed = read_weights(name).metrics
+        print(
+            f"{name:<28}{listed['accuracy']:.2%} {listed['split']} accuracy on {listed['dataset']},"
+            f" {listed['parameters']:,} parameters, {listed['epochs']} epochs"
+        )

@@ -15,9 +15,16 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--fp16", action="store_true", help="store the weights in half the space")
     parser.add_argument("--public", action="store_true", help="make a new Hugging Face repository public")
     parser.add_argument("--overwrite", action="store_true", help="replace the model that is there")
+    parser.add_argument(
+        "--rescore", action="store_true", help="list the published file's figures, in place of the run's"
+    )
+    parser.add_argument("--data.root", dest="root", metavar="DIR", help="the data set, for --rescore")
     args = parser.parse_args(argv)
+    if args.root and not args.rescore:
+        parser.error("--data.root is only for --rescore")
 
     from gcu_zoo.zoo import publish
 
-    address = publish(args.run, args.to, fp16=args.fp16, public=args.public, overwrite=args.overwrite)
+    options = {key: getattr(args, key) for key in ("fp16", "public", "overwrite", "rescore", "root")}
+    address = publish(args.run, args.to, **options)
     print(f"Published to {address}")

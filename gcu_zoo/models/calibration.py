@@ -32,7 +32,7 @@ class Calibration:
         self._targets = {call: rms for call, rms in targets.items() if rms < 1 and self._feeders(call)}
         self._noise: Tensor | None = None
         size = native_size(model)
-        shapes = [(4, 3, 64, 64), (2, 3, size, size), (4, 3, 32, 32)]
+        shapes: list[tuple[int, ...]] = [(4, 3, 64, 64), (2, 3, size, size), (4, 3, 32, 32)]
         if example_inputs is not None:
             shapes = [(2, *example_inputs.shape[1:])] if isinstance(example_inputs, Tensor) else []
         for shape in shapes if self._targets else []:

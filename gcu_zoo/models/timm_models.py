@@ -43,7 +43,7 @@ def build(
     if image_size and config and config.fixed_input_size:
         arguments.setdefault("img_size", image_size)
     try:
-        model = timm.create_model(name, **arguments)
+        model: Any = timm.create_model(name, **arguments)
     except Exception as error:
         if not pretrained:
             raise

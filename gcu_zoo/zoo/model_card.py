@@ -27,6 +27,7 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
         ""
         if model["sites"] is None
         else f" Only these sites are swapped: {markdown_text(', '.join(model['sites']))}."
+        " The others keep the architecture's own activation."
     )
     header = {"library_name": LIBRARY, "pipeline_tag": "image-classification", "tags": ["pytorch", LIBRARY]}
     more = (
@@ -59,7 +60,9 @@ def _results(config: dict[str, Any]) -> str:
         key.replace("_", " "): format(metrics[key], spec) for key, spec in shown.items() if key in metrics
     }
     note = "One run, scored after its last epoch"
-    if config["dtype"] == "float16":
+    if metrics.get("scored_as") in (config["dtype"], "float16"):
+        note += ", with these very weights. `gcu-zoo verify` scores them again"
+    elif config["dtype"] == "float16":
         note += ", before the weights were rounded to fp16. `gcu-zoo test` scores the rounded ones"
     return f"{markdown_table(list(cells), [list(cells.values())])}\n\n{note}."
 

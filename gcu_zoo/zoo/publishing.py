@@ -9,7 +9,7 @@ from typing import Any
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_text
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
-from gcu_zoo.zoo.loading import read_weights
+from gcu_zoo.zoo.loading import SHIPPED_FOLDER, read_weights
 from gcu_zoo.zoo.model_card import model_card
 from gcu_zoo.zoo.weight_format import CARD_FILE, PUBLISHED_FILES, Weights, write_published
 
@@ -35,16 +35,29 @@ def check_destination(destination: str, *, overwrite: bool = False, public: bool
 
 
 def publish(
-    run: str | Path, destination: str, *, fp16: bool = False, public: bool = False, overwrite: bool = False
+    run: str | Path,
+    destination: str,
+    *,
+    fp16: bool = False,
+    public: bool = False,
+    overwrite: bool = False,
+    rescore: bool = False,
+    root: str | None = None,
 ) -> str:
-    """Publish a finished run, or a model published before. Returns what `load_pretrained` finds it by."""
+    """Publish a finished run, or a model published before. Returns what `load_pretrained` finds it by.
+
+    With `rescore`, the figures are those of the published file on the data under `root`, not the run's.
+    """
     weights = read_weights(run)
     _check_publishable(weights, run)
     check_destination(destination, overwrite=overwrite, public=public)
+    if rescore:
+        weights = _rescored(weights, run, fp16, root)
     is_hub = destination.lower().startswith(hf_hub.PREFIX)
     if not is_hub and not destination.lower().startswith(wandb_artifacts.PREFIX):
         folder = Path(destination).expanduser()
-        _write(folder, weights, fp16, address=None)
+        ships = folder.resolve().parent == SHIPPED_FOLDER.resolve()
+        _write(folder, weights, fp16, address=folder.name if ships else None)
         return str(folder)
     address = destination if is_hub else wandb_artifacts.full_address(destination)
     with tempfile.TemporaryDirectory() as staging:
@@ -54,6 +67,16 @@ def publish(
         else:
             wandb_artifacts.upload(address, Path(staging))
     return address
+
+
+def _rescored(weights: Weights, run: str | Path, fp16: bool, root: str | None) -> Weights:
+    from gcu_zoo.zoo.scoring import score  # scikit-learn takes a second to import
+
+    with tempfile.TemporaryDirectory() as staging:
+        write_published(Path(staging), weights, fp16)
+        stored = read_weights(staging)
+    stored.metrics |= score(stored, run, root) | {"scored_as": stored.stored_dtype}
+    return stored
 
 
 def _write(folder: Path, weights: Weights, fp16: bool, address: str | None) -> None:

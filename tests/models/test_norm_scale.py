@@ -103,7 +103,7 @@ class SummedNorms(nn.Module):
 
 
 def summed_norms():
-    layers = [nn.AvgPool2d(8), *(SummedNorms() for _ in range(10))]
+    layers = [nn.AdaptiveAvgPool2d(8), *(SummedNorms() for _ in range(10))]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(3 * 8 * 8, 4))
 
 

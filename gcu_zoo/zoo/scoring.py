@@ -1,0 +1,55 @@
+"""Scoring trained weights on their own data again, as a user of `load_pretrained` would."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.metrics import recall_score
+from torch.nn.functional import cross_entropy
+from tqdm import tqdm
+
+from gcu_zoo.data.sources import Source, dataset_name, load_source
+from gcu_zoo.data.splits import assign_splits
+from gcu_zoo.errors import InputError
+from gcu_zoo.zoo.loading import build_model
+from gcu_zoo.zoo.weight_format import Weights
+
+_BATCH_PIXELS = 2**17
+
+
+def score(weights: Weights, name: object, root: str | None) -> dict[str, Any]:
+    """The figures in fp32 on the CPU, on the split that `weights.metrics` came from. `root` has the data."""
+    source, indices = _listed_split(weights, name, root)
+    model: Any = build_model(weights, name)
+    size = max(1, _BATCH_PIXELS // weights.image_size**2)
+    batches = tqdm(np.split(indices, range(size, len(indices), size)), "Scoring", leave=False, disable=None)
+    with torch.inference_mode():
+        pixels = (source.images.pixels(batch, weights.image_size) for batch in batches)
+        logits = torch.cat([model(model.preprocess.normalise(batch)) for batch in pixels])
+    labels, predicted = torch.from_numpy(source.labels[indices]), logits.argmax(1)
+    figures = {
+        "accuracy": int((predicted == labels).sum()) / len(labels),
+        "balanced_accuracy": float(recall_score(labels, predicted, labels=labels.unique(), average="macro")),
+        "loss": float(cross_entropy(logits, labels)),
+    }
+    if len(weights.classes) > 5:
+        figures["top5_accuracy"] = int((logits.topk(5).indices == labels[:, None]).sum()) / len(labels)
+    return figures
+
+
+def _listed_split(weights: Weights, name: object, root: str | None) -> tuple[Source, np.ndarray]:
+    data, listed = weights.recipe.get("data", {}), weights.metrics
+    if "dataset" not in data or not {"accuracy", "split", "samples"} <= listed.keys():
+        raise InputError(f"{name} lists no figures. Score it with `gcu-zoo test --model.weights`.")
+    dataset, seed, split = dataset_name(data["dataset"]), data.get("split_seed", 0), listed["split"]
+    source = load_source(dataset, root, seed)
+    splits = assign_splits(source.parts, source.labels, data.get("val_fraction"), seed)
+    indices = splits.get(split, np.empty(0))
+    if source.classes != weights.classes:
+        raise InputError(f"{root or dataset} has other classes than the data that {name} was trained on.")
+    if len(indices) != listed["samples"]:
+        raise InputError(
+            f"{name} was scored on {listed['samples']:,} {split} images of {dataset},"
+            f" and {root or dataset} has {len(indices):,}."
+        )
+    return source, indices
