@@ -65,3 +65,8 @@ def markdown_text(text: object) -> str:
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(markdown_text, line))} |" for line in lines)
+
+
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` raises on a file named `~tmp.png`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

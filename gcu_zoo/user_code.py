@@ -10,7 +10,7 @@ from types import ModuleType
 
 from gcu_zoo.errors import InputError
 
-_imported: dict[str, ModuleType] = {}
+_imported: dict[str, list[Path]] = {}  # each source, with the files of its own code
 
 
 def import_user_code(source: str) -> None:
@@ -19,12 +19,14 @@ def import_user_code(source: str) -> None:
     source = str(Path(source).expanduser().resolve()) if is_file else source
     if source in _imported:
         return
+    loaded_before = set(sys.modules)
     try:
-        _imported[source] = _run_file(Path(source)) if is_file else _import_module(source)
+        module = _run_file(Path(source)) if is_file else _import_module(source)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise InputError(f"--import {source}: {type(error).__name__}: {error}{where}") from error
+    _imported[source] = _own_files(module, loaded_before)
 
 
 def import_flags() -> list[str]:
@@ -34,9 +36,26 @@ def import_flags() -> list[str]:
 
 def code_fingerprint() -> str | None:
     """A digest of the imported files, the same wherever they lie and whatever their line ends."""
-    files = [Path(file) for module in _imported.values() if (file := getattr(module, "__file__", None))]
+    files = {file for files in _imported.values() for file in files}
     texts = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
     return hashlib.sha256(b"\0".join(texts)).hexdigest()[:16] if texts else None
+
+
+def _own_files(module: ModuleType, loaded_before: set[str]) -> list[Path]:
+    """The module's file, and those that it loaded from its package and, unless installed, from beside it."""
+    if not (file := vars(module).get("__file__")):
+        return []
+    package = module.__name__.partition(".")[0]
+    folder = Path(file).parents[module.__name__.count(".") + hasattr(module, "__path__")]
+    installed = folder.name in ("site-packages", "dist-packages")
+    files = [Path(file)]
+    for name in sys.modules.keys() - loaded_before:
+        top = name.partition(".")[0]
+        if top == package or not (installed or top in loaded_before):
+            path = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            if path == folder / f"{top}.py" or path.is_relative_to(folder / top):
+                files.append(path)
+    return files
 
 
 def _import_module(name: str) -> ModuleType:

@@ -27,6 +27,8 @@ class _Loader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if key.tag in (f"{_TAG}bool", f"{_TAG}null"):  # a class may be named `yes` or `None`
+                key.tag = f"{_TAG}str"
         return node
 
 

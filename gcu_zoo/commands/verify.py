@@ -26,6 +26,9 @@ def run(argv: list[str]) -> None:
         measured, listed = score(weights, name, args.root)["accuracy"], weights.metrics["accuracy"]
         all_match &= (matches := round(abs(measured - listed), 9) <= TOLERANCE)
         verdict = "ok" if matches else "DIFFERS"
+        precision = weights.recipe.get("trainer", {}).get("precision") or "32-true"
+        if not matches and precision != "32-true" and "scored_as" not in weights.metrics:
+            verdict += f" (listed in {precision}, measured in fp32: `publish --rescore` lists the latter)"
         print(f"{name:<{width}}  listed {listed:.2%}  measured {measured:.2%}  {verdict}", flush=True)
     if not all_match:
         sys.exit(1)

@@ -1,10 +1,11 @@
 """From an image file to 8-bit RGB, the same way for training and prediction."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gcu_zoo.errors import InputError
 
@@ -19,6 +20,15 @@ UNREADABLE_SUFFIXES = frozenset(
 )
 # Named, because some of Pillow's other plug-ins start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def suffix_of(name: str) -> str:
@@ -36,7 +46,12 @@ def read_image(path: str | Path) -> Image.Image:
     too_large = InputError(f"image {path} is past the limit of {MAX_PIXELS:,} pixels.")
     try:
         # Pillow warns of damaged metadata, and of sizes below our own limit.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        # Given a name and not a file, it maps a TIFF into memory, and scrambles a rotated one.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Path(path).open("rb") as file,
+            Image.open(file, formats=_FORMATS) as image,
+        ):
             if image.width * image.height <= MAX_PIXELS:
                 return to_rgb(image)
     except Image.DecompressionBombError:
@@ -52,7 +67,12 @@ def read_image(path: str | Path) -> Image.Image:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """A copy in RGB. Pillow's `convert` alone clips 16-bit images, and ignores alpha and orientation."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # turns a TIFF, and drops its tag
+    turn = None
+    with suppress(Exception):  # damaged metadata, on which ImageOps.exif_transpose fails too
+        turn = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    image = image.copy() if turn is None else image.transpose(turn)
+    image.info = {key: value for key, value in image.info.items() if key == "transparency"}  # no second turn
     if image.mode.startswith(("I", "F")):
         values, top = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= top:

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gcu_zoo.data.decoding import READABLE_SUFFIXES, UNREADABLE_SUFFIXES, suffix_of, unsupported_format
@@ -28,13 +28,16 @@ _SPLIT_OF = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_SPLIT_OF |= {f"{name}{gap}set": split for name, split in _SPLIT_OF.items() for gap in ("_", "-", " ")}
 UNSPLIT = "unsplit"
 _LAYOUTS = (
     "data.root needs train/ with val/, test/ or both, each with a folder per class, or class folders alone"
 )
 
 
-def walk_images(folder: str | Path, _parents: tuple[Path, ...] = ()) -> Iterator[Entry]:
+def walk_images(
+    folder: str | Path, _parents: tuple[Path, ...] = (), on_error: Callable[[OSError], None] | None = None
+) -> Iterator[Entry]:
     """Every image at any depth, in name order, with those in formats that we can't read. Follows links."""
     real = Path(folder).resolve()
     if any(parent.is_relative_to(real) for parent in _parents):  # a link back up the tree
@@ -42,12 +45,19 @@ def walk_images(folder: str | Path, _parents: tuple[Path, ...] = ()) -> Iterator
     entries = _visible_entries(folder)
     readable = {entry.name.rpartition(".")[0] for entry in entries if _is_readable(entry)}
     for entry in entries:
-        if entry.is_dir():
-            yield from walk_images(entry.path, (*_parents, real))
-        elif _is_readable(entry):
-            yield entry
-        elif suffix_of(entry.name) in UNREADABLE_SUFFIXES and entry.name.rpartition(".")[0] not in readable:
-            yield entry  # but a camera's raw file beside its JPEG is the same picture
+        try:
+            if entry.is_dir():
+                yield from walk_images(entry.path, (*_parents, real), on_error)
+            elif _is_readable(entry):
+                yield entry
+            elif (
+                suffix_of(entry.name) in UNREADABLE_SUFFIXES and entry.name.rpartition(".")[0] not in readable
+            ):
+                yield entry  # but a camera's raw file beside its JPEG is the same picture
+        except OSError as error:
+            if not on_error:
+                raise
+            on_error(error)
 
 
 def has_images(folder: str | Path) -> bool:
@@ -83,6 +93,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
             inner = {_SPLIT_OF.get(inner.name.lower()) for inner in _subfolders(folder)}
             if "train" in inner and inner & {"val", "test"}:
                 raise InputError(f"{folder} holds splits, so it isn't a class of {root}: {_LAYOUTS}.")
+        _warn_of_split_like_classes(others)
         return {UNSPLIT: root}
     splits: dict[str, Path] = {}
     for folder in named:
@@ -97,6 +108,16 @@ def _split_folders(root: Path) -> dict[str, Path]:
     for folder in others:
         warnings.warn(f"{folder} is not a split, so its images are left out.", stacklevel=1)
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+
+
+def _warn_of_split_like_classes(folders: list[Path]) -> None:
+    inner = {tuple(subfolder.name for subfolder in _subfolders(folder)) for folder in folders}
+    if len(folders) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
+        warnings.warn(
+            f"{folders[0]} and its neighbours are taken as the classes, though each holds the same folders"
+            f" ({', '.join(names[:3])}). If they are splits, name them train, val or test.",
+            stacklevel=1,
+        )
 
 
 def _scan_classes(folder: Path) -> ClassFiles:
@@ -140,7 +161,13 @@ def _subfolders(folder: Path) -> list[Path]:
     for entry in entries:
         if entry.is_symlink() and "." not in entry.name and not Path(entry.path).exists():
             raise InputError(f"{entry.path} is a broken link.")
-    return [Path(entry.path) for entry in entries if entry.is_dir()]
+    return [Path(entry.path) for entry in entries if entry.is_dir() and not _holds_runs(Path(entry.path))]
+
+
+def _holds_runs(folder: Path) -> bool:
+    """Training from inside the data's folder leaves its runs, with their pictures, beside the classes."""
+    records = folder.rglob("run.json") if folder.name == "runs" else folder.glob("run.json")
+    return any(record.with_name("config.yaml").exists() for record in records)
 
 
 def _visible_entries(folder: str | Path) -> list[Entry]:

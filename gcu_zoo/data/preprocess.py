@@ -23,4 +23,6 @@ class Preprocess:
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         """uint8 (..., H, W, 3) -> normalised float32 (..., 3, H, W)."""
         mean, std = (torch.tensor(values, device=pixels.device) for values in (self.mean, self.std))
-        return ((pixels.float() / 255 - mean) / std).movedim(-1, -3)
+        return (
+            ((pixels.float() / 255 - mean) / std).movedim(-1, -3).contiguous()
+        )  # a network may flatten with `view`

@@ -1,5 +1,7 @@
 """The data sets by name: where their images come from, and how they are usually treated."""
 
+import hashlib
+import json
 import sys
 import tempfile
 import warnings
@@ -48,6 +50,12 @@ class Source:
     images: ImageSet
     labels: np.ndarray
     parts: dict[str, np.ndarray]
+
+    def fingerprint(self, splits: dict[str, np.ndarray]) -> str:
+        digest = hashlib.sha256(self.images.digest() + json.dumps(self.classes).encode())
+        for name, values in [("labels", self.labels), *sorted(splits.items())]:
+            digest.update(name.encode() + values.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
 
 
 def dataset_name(name: str) -> str:

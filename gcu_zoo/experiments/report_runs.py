@@ -19,7 +19,6 @@ CONV, DENSE = "model.conv_activation", "model.dense_activation"
 GRADIENT = "grad_rms/"
 # Written when a run starts, so they give the setting of one that never ended.
 _START_RECORDS = ("run.json", TRIAL)
-_NOT_RUNS = ("wandb", "__MACOSX")
 
 Setting = Mapping[str, Any]
 Curve = dict[int, float]
@@ -54,12 +53,21 @@ def find_runs(root: Path) -> list[Run]:
             children.clear()
             continue
         seen.add(real)
-        children[:] = sorted(name for name in children if name not in _NOT_RUNS and name[0] != ".")
+        children[:] = sorted(name for name in children if not _is_foreign(folder / name))
         if {RESULT, CONFIG, *_START_RECORDS}.intersection(files) and (run := read_run(folder)):
             runs.append(run)
     # A config kept beside a set of runs is not itself a run.
     parents = {parent for run in runs for parent in run.folder.parents}
     return [run for run in runs if run.setting or run.folder not in parents or (run.folder / RESULT).exists()]
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Hidden and system folders, and W&B's own, whose runs have a config.yaml too."""
+    if folder.name == "wandb":
+        return any(folder.with_name(name).exists() for name in (RESULT, *_START_RECORDS)) or any(
+            folder.glob("*/*.wandb")
+        )
+    return folder.name == "__MACOSX" or folder.name[0] == "."
 
 
 def read_run(folder: Path) -> Run | None:

@@ -20,7 +20,7 @@ MAX_TRIALS = 2000
 SEED = "seed_everything"
 _KEYS = ("program", "command", "method", "parameters", "metric", "name", "description", "project", "entity")
 _KEYS_FOR_THE_SERVER = ("early_terminate", "controller", "scheduler", "job", "apiVersion")
-_SET_BY_THE_SWEEP = ("run_dir", "resume", "ckpt_path", "print_config")
+_SET_BY_THE_SWEEP = ("run_dir", "resume", "ckpt_path", "print_config", "publish_to")
 _ARGS = ("${args}", "${args_no_equals}")
 _EXAMPLE = "command: ['${env}', gcu-zoo, fit, --config, quickstart, '${args}']"
 

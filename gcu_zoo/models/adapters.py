@@ -1,6 +1,7 @@
 """Small modules that fit a new activation where assigning an attribute would change what the model does."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -47,9 +48,15 @@ class PerCall(nn.Module):
     def __init__(self, activations: Iterable[nn.Module]) -> None:
         super().__init__()
         self.calls = nn.ModuleList(activations)
-        self.made = 0
+        self.made, self.in_scope = 0, False
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.in_scope:
+            warnings.warn(
+                "a shared activation was called outside its model's forward. Its calls are told apart by"
+                " counting, so this one may get the wrong activation. Give each call a module of its own.",
+                stacklevel=1,
+            )
         activation = self.calls[self.made % len(self.calls)]
         self.made += 1
         return activation(x)
@@ -60,10 +67,10 @@ class PerCall(nn.Module):
         scope.register_forward_hook(self._check)
 
     def _restart(self, *_: Any) -> None:
-        self.made = 0
+        self.made, self.in_scope = 0, True
 
     def _check(self, scope: nn.Module, *_: Any) -> None:
-        made, self.made = self.made, 0
+        made, self.made, self.in_scope = self.made, 0, False
         if made not in (0, len(self.calls)):
             raise RuntimeError(
                 f"{type(scope).__name__} called a shared activation {made} times, but {len(self.calls)} times"
@@ -80,19 +87,26 @@ def function_name(function: Any) -> str:
     return getattr(function, "__name__", "").strip("_")
 
 
-def calling_module() -> nn.Module | None:
-    """The module whose method, directly or through plain functions, is making the current call."""
+def calling_method() -> tuple[nn.Module | None, str]:
+    """The module, and its method, that makes the current call, directly or through plain functions."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), nn.Module):
         frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+    return (frame.f_locals["self"], frame.f_code.co_name) if frame else (None, "")
 
 
-def reroute_functions(owner: nn.Module) -> None:
-    """From now on, send `owner`'s own calls of `F.relu` to its child `functional_relu`, and so on."""
-    forward = vars(owner).get("forward", partial(type(owner).forward, owner))
-    if getattr(forward, "func", None) is not _rerouted_forward:
-        owner.forward = partial(_rerouted_forward, owner, forward)
+def reroute_functions(owner: nn.Module, methods: Iterable[str]) -> None:
+    """From now on, send `owner`'s own calls of `F.relu` to its child `functional_relu`, and so on.
+
+    `methods` make those calls, and may run outside `forward`: called directly, or again by a checkpoint.
+    """
+    for name in {
+        "forward",
+        *(name for name in methods if inspect.isfunction(getattr(type(owner), name, None))),
+    }:
+        method = vars(owner).get(name, partial(getattr(type(owner), name), owner))
+        if getattr(method, "func", None) is not _rerouted_forward:
+            vars(owner)[name] = partial(_rerouted_forward, owner, method)
 
 
 def _rerouted_forward(owner: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -113,6 +127,6 @@ class _Reroute(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacement = self.owner._modules.get(FUNCTION_PREFIX + function_name(func))
-        if replacement is not None and calling_module() is self.owner:
+        if replacement is not None and calling_method()[0] is self.owner:
             return replacement(args[0] if args else kwargs["input"])
         return func(*args, **(kwargs or {}))

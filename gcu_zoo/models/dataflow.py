@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from gcu_zoo.models import recognise
-from gcu_zoo.models.adapters import FUNCTION_PREFIX, Function, calling_module, function_name
+from gcu_zoo.models.adapters import FUNCTION_PREFIX, Function, calling_method, function_name
 
 ACTIVATION = "activation"
 _MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
@@ -70,6 +70,7 @@ class Event:
     node: Node
     spatial: bool
     function: Function | None  # set for a call of a function
+    method: str  # of the module that called it
     reachable: bool
     overwritten: Node | None  # the input after an in-place call
     watched: list[tuple[Tensor, int]]  # the input and output, with their versions
@@ -93,20 +94,19 @@ class Recorder(TorchFunctionMode):
         self._original, self._batch = original, batch
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[nn.Module] = []
-        self._values: dict[
-            int, tuple[Tensor, int, Node]
-        ] = {}  # holds the tensor, so that its id stays its own
+        self._values: dict[int, tuple[Tensor, int, Node]] = {}  # holds each tensor, so its id isn't reused
         self._behaviours: dict[tuple[type, str], str | None] = {}
         self._paused = False
         for module in model.modules():
             vars(module)["forward"] = partial(self._run_module, module, module.forward)
 
-    def run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in _tensors((args, kwargs)):
             self._assign(tensor, Node("input"))
         with self:
             output = model(*args, **kwargs)
         self._add("output", _tensors(output))
+        return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -133,13 +133,13 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _run_function(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        owner, function = calling_module(), Function(func, *args, **kwargs)
+        (owner, method), function = calling_method(), Function(func, *args, **kwargs)
         reachable = owner is self._stack[-1] and len(inputs) == 1 and _may_adopt(self._stack[-1])
         holder = self._paths.get(id(owner), self._paths[id(self._stack[-1])])
         path = f"{holder}.{FUNCTION_PREFIX}{function_name(func)}".lstrip(".")
         behaviour = recognise.behaviour(function, inputs[0].shape) or ACTIVATION
         with self._pause():
-            return self._run_activation(function, inputs[0], path, behaviour, function, reachable)
+            return self._run_activation(function, inputs[0], path, behaviour, function, method, reachable)
 
     def _run_module(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._paused:
@@ -176,12 +176,11 @@ class Recorder(TorchFunctionMode):
         path: str,
         behaviour: str,
         function: Function | None = None,
+        method: str = "",
         reachable: bool = True,
     ) -> Tensor:
         version, source = x._version, self._node(x)
-        y = activation(
-            x
-        ).clone()  # a tensor of its own, to tell later uses of the result from those of the input
+        y = activation(x).clone()  # to tell later uses of the result from those of the input
         node, overwritten = self._add(ACTIVATION, [x]) or Node(ACTIVATION), None
         if source:
             self._assign(y, node)
@@ -194,7 +193,7 @@ class Recorder(TorchFunctionMode):
         stack = [self._paths[id(module)] for module in self._stack]
         watched = [(x, x._version), (y, y._version)]
         self.events.append(
-            Event(path, behaviour, stack, node, spatial, function, reachable, overwritten, watched)
+            Event(path, behaviour, stack, node, spatial, function, method, reachable, overwritten, watched)
         )
         return y
 

@@ -94,13 +94,17 @@ def create_model(
     model = _build(arch, num_classes, image_size, pretrained, arch_args)
     if image_size and arch not in _BUILT_IN:
         _check_image_size(model, arch, image_size)
+    # The built-in networks are known to need no calibration.
+    swap_at_native_size(model, request, image_size, pretrained=pretrained, calibrate=arch not in _BUILT_IN)
+    return model
+
+
+def swap_at_native_size(model: nn.Module, request: Request, image_size: int | None, **options: bool) -> None:
     if request.wanted:
         calls = native_calls(model, image_size)
         # ReLU in the dense layers is every recipe's default, so it is fine where there are none.
         if request.wanted != {"dense": "relu"} or request.candidates(calls):
-            # The built-in networks are known to need no calibration.
-            swap(model, calls, request, pretrained=pretrained, calibrate=arch not in _BUILT_IN)
-    return model
+            swap(model, calls, request, **options)
 
 
 def native_calls(model: nn.Module, image_size: int | None) -> list[Call]:

@@ -132,6 +132,15 @@ def swap(
         for norm in call.norms:
             scale_norm(model.get_submodule(norm), request.norm_scale, site.old, site.new)
     calibration.apply()
+    lowered = {
+        norm for call, factor in targets.items() if (request.norm_scale or factor) < 1 for norm in call.norms
+    }
+    if fixed := sorted(norm for norm in lowered if model.get_submodule(norm).weight is None):
+        warnings.warn(
+            f"norm_scale can't lower {len(fixed)} normalisation layers without a scale, such as {fixed[0]},"
+            " so the gradients may explode. Build them with affine=True.",
+            stacklevel=3,
+        )
     return sites
 
 
@@ -160,7 +169,7 @@ def _arguments(request: Request) -> dict[str, dict[str, Any]]:
     for name in dict.fromkeys(request.wanted.values()):
         try:
             with private_randomness(torch.device("cpu")):
-                create_activation(name, **request.activation_args)
+                _try_out(name, request.activation_args)
             arguments[name] = request.activation_args
         except InputError as error:
             arguments[name] = {}
@@ -168,6 +177,16 @@ def _arguments(request: Request) -> dict[str, dict[str, Any]]:
     if len(refusals) == len(arguments):
         raise refusals[0]
     return arguments
+
+
+def _try_out(name: str, arguments: dict[str, Any]) -> None:
+    """torch's activations look at their arguments only when they are called."""
+    module = create_activation(name, **arguments)
+    try:
+        module(torch.zeros(2, 2, 2, 2))
+    except Exception as error:  # other errors may come from the shape, which is a guess
+        if arguments and isinstance(error, TypeError):
+            raise InputError(f"activation {name!r} can't run with arguments {arguments}: {error}") from error
 
 
 def _create(model: nn.Module, name: str, arguments: dict[str, Any]) -> nn.Module:
@@ -218,7 +237,7 @@ def _install(model: nn.Module, calls: list[Call], replacements: dict[Call, nn.Mo
     if isinstance(holder, nn.TransformerDecoderLayer):
         vars(holder)[attribute] = new  # or else a copy or a pickle of the layer goes back to ReLU
     if calls[0].function:
-        reroute_functions(holder)
+        reroute_functions(holder, (call.method for call in calls))
 
 
 def _guarded(activation: nn.Module, call: Call) -> nn.Module:

@@ -4,6 +4,7 @@ import inspect
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Call:
     norms: set[str]  # the normalisation layers that feed it
     convolutions: set[str]  # those that feed it with no normalisation between
     function: Function | None  # set where the code calls a function, not an attribute
+    method: str  # of the module that calls that function
     reachable: bool  # whether replacing the attribute changes this call
     modified_later: bool
     relies_on_in_place: bool
@@ -68,12 +70,11 @@ def trace(model: nn.Module, example_inputs: Any = None) -> list[Call]:
     tried = [example_inputs] if example_inputs is not None else _default_inputs(model)
     errors = []
     for inputs in tried:
-        with suppress(
-            Exception
-        ):  # the meta device costs nothing, but has no values and lacks some operations
-            return _calls(_record(model, inputs, torch.device("meta")))
+        record = partial(_record, model, inputs, guessed=example_inputs is None)
+        with suppress(Exception):  # the meta device costs nothing, but lacks values and some operations
+            return _calls(record(torch.device("meta")))
         try:
-            return _calls(_record(model, inputs, placement(model)[0]))
+            return _calls(record(placement(model)[0]))
         except Exception as error:
             errors.append(error)
     shapes = ", ".join(str(tuple(leaf.shape)) for leaf in tree_leaves(tried[0]) if isinstance(leaf, Tensor))
@@ -111,7 +112,7 @@ def _default_inputs(model: nn.Module) -> list[Tensor]:
     return [blank_images(model, size) for size in dict.fromkeys([native_size(model), 32])]
 
 
-def _record(model: nn.Module, inputs: Any, device: torch.device) -> Recorder:
+def _record(model: nn.Module, inputs: Any, device: torch.device, guessed: bool) -> Recorder:
     modes = {module: module.training for module in model.modules()}
     with torch.inference_mode(False), torch.no_grad(), private_randomness(placement(model)[0]):
         twin = stand_in(model, lambda tensor: tensor.to(device, copy=True), recognise.may_be_activation)
@@ -125,10 +126,13 @@ def _record(model: nn.Module, inputs: Any, device: torch.device) -> Recorder:
         try:
             for module in modes:  # a closure in the stand-in can still reach the model's own layers
                 module.training = False
-            recorder.run(twin, args, kwargs)
+            output = recorder.run(twin, args, kwargs)
         finally:
             for module, training in modes.items():
                 module.training = training
+    # After `x.view(-1, features)` a wrong image size still runs, as a larger batch.
+    if guessed and isinstance(output, Tensor) and output.ndim == 2 and len(output) != len(inputs):
+        raise ValueError(f"{len(inputs)} images gave {len(output)} rows of output")
     return recorder
 
 
@@ -172,6 +176,7 @@ def _calls(recorder: Recorder) -> list[Call]:
                 norms={node.norm for node in feeders if node.norm},
                 convolutions={node.convolution for node in feeders if node.convolution},
                 function=event.function,
+                method=event.method,
                 reachable=all(other.reachable for other in group),
                 modified_later=event.modified_later,
                 relies_on_in_place=event.relies_on_in_place,

@@ -27,6 +27,18 @@ SECTIONS: dict[str, type] = {
 }
 FROM_DATA = {"num_classes", "image_size", "classes"}
 
+COUNT_OR_FRACTION_KEYS = {
+    *(f"trainer.limit_{split}_batches" for split in ("train", "val", "test")),
+    "trainer.overfit_batches",
+    "trainer.val_check_interval",
+}
+_NAME_KEYS = {
+    "trainer.precision",
+    "trainer.accelerator",
+    "trainer.strategy",
+    "trainer.gradient_clip_algorithm",
+}
+
 Layer = tuple[str, Mapping[str, Any] | list[str]]  # where it comes from; a config or flags
 
 _WHOLE_NUMBER_KEYS = {"seed_everything"} | {
@@ -59,7 +71,7 @@ def merge_layers(parser: ArgumentParser, layers: Sequence[Layer]) -> Namespace:
             if isinstance(layer, list):
                 config = parser.parse_args([_checked_flag(flag, keys) for flag in layer], namespace=config)
             else:
-                config = parser.parse_object(dict(_checked_items(layer, keys)), config)
+                config = parser.parse_object(_each_once(_checked_items(layer, keys)), config)
     return config
 
 
@@ -70,7 +82,25 @@ def _checked_flag(flag: str, keys: set[str]) -> str:
         _require_known(".".join(key.split(".")[:2]), keys)
     if key in _WHOLE_NUMBER_KEYS and re.fullmatch(r"-?\d+\.0*", value):
         return f"{name}={value.partition('.')[0]}"
-    return flag
+    return f"{name}={value.lower()}" if _is_name(key, value) else flag
+
+
+def _is_name(key: str, value: Any) -> bool:
+    """One of Lightning's names, which it wants in lower case. Not a class, such as DDPStrategy."""
+    return (
+        key in _NAME_KEYS
+        and isinstance(value, str)
+        and bool(re.fullmatch(r"[\w-]+(?<!Strategy)(?<!Accelerator)", value))
+    )
+
+
+def _each_once(items: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for key, value in items:
+        if key in config:
+            raise InputError(f"{key!r} is set twice.")
+        config[key] = value
+    return config
 
 
 def _checked_items(config: Mapping[str, Any], keys: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -83,7 +113,7 @@ def _checked_items(config: Mapping[str, Any], keys: set[str], prefix: str = "") 
         else:
             _require_known(key, keys)
             whole = key in _WHOLE_NUMBER_KEYS and isinstance(value, float) and value.is_integer()
-            yield key, int(value) if whole else value
+            yield key, int(value) if whole else value.lower() if _is_name(key, value) else value
 
 
 def _require_known(key: str, keys: set[str]) -> None:

@@ -6,6 +6,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
@@ -107,7 +108,9 @@ class Classifier(LightningModule):
         self.evaluation_tally = Tally(num_classes)
         self.scores: dict[str, Scores] = {}
         self.last_epoch = 0
-        self._total_steps = math.inf
+        self._total_steps = self._epoch_steps = math.inf
+        self._saved_epochs = 0.0
+        self._schedule_offset = 0
 
     def normalise(self, images: Tensor) -> Tensor:
         images = images.contiguous(memory_format=self.memory_format)
@@ -134,9 +137,8 @@ class Classifier(LightningModule):
                 self.hparams["class_weights"], self.hparams["num_classes"], data
             )
         for callback in callbacks:
-            if str(getattr(callback, "monitor", "")).startswith("val/") and getattr(
-                data, "val_is_test", False
-            ):
+            monitor = str(getattr(callback, "monitor", ""))
+            if monitor.startswith("val/") and getattr(data, "val_is_test", False):
                 raise InputError(
                     f"{type(callback).__name__} would choose an epoch on the test split, which serves as"
                     " `val` here. Hold out a validation split with --data.val_fraction 0.1."
@@ -146,7 +148,14 @@ class Classifier(LightningModule):
         return self.optimization.build(self.network)
 
     def on_train_start(self) -> None:
-        self._total_steps = self.trainer.estimated_stepping_batches
+        trainer = self.trainer
+        self._total_steps = trainer.estimated_stepping_batches
+        self._epoch_steps = float(np.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
+        # Continued at another batch size, the schedule goes on from the same epoch, not the same step.
+        by_epochs = self._saved_epochs and self.global_step and trainer.max_steps == -1
+        self._schedule_offset = (
+            round(self._saved_epochs * self._epoch_steps) - self.global_step if by_epochs else 0
+        )
         # Resuming has restored the saved momentum and decay, and the present arguments must win.
         groups = self.trainer.optimizers[0].param_groups, self.configure_optimizers().param_groups
         for restored, wanted in zip(*groups, strict=True):
@@ -155,7 +164,7 @@ class Classifier(LightningModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self.scores.clear()
         self.last_epoch = self.current_epoch
-        lr = self.optimization.lr_at(self.global_step, self._total_steps)
+        lr = self.optimization.lr_at(self.global_step + self._schedule_offset, self._total_steps)
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = lr
 
@@ -164,9 +173,8 @@ class Classifier(LightningModule):
         logits = self(images).float()
         # Divided by the batch size, not by its weights' sum, so that accumulation and DDP change nothing.
         smoothing = self.hparams["label_smoothing"]
-        loss_sum = cross_entropy(
-            logits, labels, self.loss_weights, label_smoothing=smoothing, reduction="sum"
-        )
+        weights = None if self.loss_weights is None else self.loss_weights.float()
+        loss_sum = cross_entropy(logits, labels, weights, label_smoothing=smoothing, reduction="sum")
         self.train_tally.update(logits.detach(), labels, loss_sum.detach())
         return loss_sum / len(labels)
 
@@ -210,13 +218,14 @@ class Classifier(LightningModule):
         ours = checkpoint.setdefault("gcu_zoo", {})
         ours.setdefault("config", {"model": hparams, "data": _arguments_of(data)})  # `fit` records more
         ours.update(format=FORMAT, mean=mean, std=std, epoch=self.last_epoch)
+        ours["schedule_epochs"] = (self.global_step + self._schedule_offset) / self._epoch_steps
         ours["classes"] = described["classes"] or [str(label) for label in range(hparams["num_classes"])]
         ours["image_size"] = described["image_size"]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = checkpoint["gcu_zoo"]
         self._set_normalisation(ours["mean"], ours["std"])
-        self.last_epoch = ours["epoch"]
+        self.last_epoch, self._saved_epochs = ours["epoch"], ours.get("schedule_epochs", 0.0)
 
     def _set_normalisation(self, mean: Any, std: Any) -> None:
         self.normalisation = list(mean), list(std)

@@ -14,7 +14,15 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from gcu_zoo.commands import COMMANDS, IMPORT_HELP
 from gcu_zoo.errors import InputError
-from gcu_zoo.training.arguments import FROM_DATA, SECTIONS, Layer, merge_layers, split_arguments
+from gcu_zoo.files import user_path
+from gcu_zoo.training.arguments import (
+    COUNT_OR_FRACTION_KEYS,
+    FROM_DATA,
+    SECTIONS,
+    Layer,
+    merge_layers,
+    split_arguments,
+)
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.network import activation_choice, load_state, starting_weights, warn_of_swap
@@ -22,6 +30,7 @@ from gcu_zoo.training.run_folder import RunFolder
 from gcu_zoo.training.saved_config import Saved, folder_layer, precision_layer, weights_layer
 from gcu_zoo.training.trainer import ZooTrainer, build_trainer, resolve_trainer_settings
 from gcu_zoo.yaml_files import parse_yaml
+from gcu_zoo.zoo import list_pretrained
 
 set_loader("gcu_zoo", parse_yaml, exceptions=(yaml.YAMLError,))
 
@@ -81,6 +90,9 @@ class ZooCLI(LightningCLI):
         for section, cls in SECTIONS.items():
             skip = FROM_DATA if cls is Classifier else set()
             parser.add_class_arguments(cls, section, skip=skip, instantiate=False, fail_untyped=False)
+        for action in parser._actions:
+            if action.dest in COUNT_OR_FRACTION_KEYS:  # jsonargparse would try float first, and read 1 as 1.0
+                vars(action)["_typehint"] = int | action._typehint  # type: ignore[attr-defined]
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         files, flags = split_arguments(self._argv)
@@ -109,8 +121,12 @@ class ZooCLI(LightningCLI):
         )
         data, model = self.settings["data"], self.settings["model"]
         for section, key in (data, "root"), (model, "weights"):  # so that they hold in any working folder
-            if section[key] and Path(section[key]).expanduser().exists():
-                section[key] = str(Path(section[key]).expanduser().absolute())
+            if (
+                section[key]
+                and section[key].lower() not in list_pretrained()
+                and (path := user_path(section[key])).exists()
+            ):
+                section[key] = str(path.absolute())
         self.datamodule = self._make_data(**data)
         self.model = self._build_model()
         resolved = resolve_trainer_settings(self.settings["trainer"])
@@ -127,6 +143,9 @@ class ZooCLI(LightningCLI):
         data, arguments = self.datamodule, self.settings["model"]
         trained_on = None
         if self.saved:
+            started_from = self.saved.ours["config"]["model"].get("weights")
+            if self.settings["ckpt_path"] and arguments["weights"] not in (None, started_from):
+                raise InputError("--ckpt_path and model.weights both name weights. Give only one of them.")
             trained_on = self.saved.ours["classes"]
             arguments = arguments | {"pretrained": False, "weights": None}
         elif self.command != "fit":
@@ -142,7 +161,8 @@ class ZooCLI(LightningCLI):
         if self.saved:
             load_state(model.network, self.saved.network_state, str(self.saved.path))
             model.on_load_checkpoint(self.saved.content)
-            if activation_choice(arguments) != activation_choice(self.saved.ours["config"]["model"]):
+            swapped = activation_choice(arguments) != activation_choice(self.saved.ours["config"]["model"])
+            if swapped and self.command != "fit":  # which refuses
                 warn_of_swap()
         return model
 

@@ -1,7 +1,5 @@
 """The one DataModule."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterator
 from functools import cached_property
@@ -108,10 +106,7 @@ class ImageData(LightningDataModule):
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the images, labels and splits, the same on any machine and path."""
-        digest = hashlib.sha256(self._source.images.digest() + json.dumps(self.classes).encode())
-        for name, values in [("labels", self._source.labels), *sorted(self._splits.items())]:
-            digest.update(name.encode() + values.astype("<i8").tobytes())
-        return digest.hexdigest()[:16]
+        return self._source.fingerprint(self._splits)
 
     @property
     def is_streamed(self) -> bool:

@@ -11,7 +11,7 @@ import yaml
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from gcu_zoo import zoo
-from gcu_zoo.errors import InputError
+from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.files import write_json, write_text
 from gcu_zoo.hardware import keep_freed_memory
 from gcu_zoo.training.classifier import Diverged
@@ -20,7 +20,7 @@ from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.distributed import is_child_rank, ranks_fail_together
 from gcu_zoo.training.feature_maps import FeatureMaps
 from gcu_zoo.training.interrupts import Interrupted, interruptible
-from gcu_zoo.training.loggers import MetricsCSV, log_scalars, wandb_run
+from gcu_zoo.training.loggers import MetricsCSV, check_wandb_mode, log_scalars, wandb_run
 from gcu_zoo.training.messages import DIVERGENCE_ADVICE, describe_scores, describe_start, resume_hint
 from gcu_zoo.training.network import gradient_warning
 from gcu_zoo.training.recorder import RunCheckpoint
@@ -29,6 +29,7 @@ from gcu_zoo.training.run_plan import RunPlan, plan_run
 
 EXIT_DIVERGED = 3
 GRADIENT_CHECK_IMAGES = 8
+_MONITORS = "train/loss", "train/acc", "val/loss", "val/acc", "val/acc_top5", "val/balanced_acc"
 
 _remembered_data = lru_cache(maxsize=4)(ImageData)
 
@@ -60,10 +61,14 @@ def fit(argv: Sequence[str]) -> int:
 
 def _checked_plan(cli: ZooCLI) -> RunPlan:
     """Find now what would otherwise fail after hours of training."""
+    check_wandb_mode()
     cli.model.prepare_fit(cli.datamodule, cli.trainer.callbacks)
     if not (cli.trainer.limit_val_batches or (cli.datamodule.has_test and cli.trainer.limit_test_batches)):
         raise InputError("with trainer.limit_val_batches 0, no split is left to score the model on.")
     for callback in cli.trainer.callbacks:
+        monitor = str(getattr(callback, "monitor", ""))
+        if monitor.startswith(("val", "train")) and monitor not in _MONITORS:
+            raise InputError(f"{type(callback).__name__}: {unknown_name('metric', monitor, _MONITORS)}")
         if isinstance(callback, FeatureMaps) and isinstance(callback.layers, list):
             callback.capture(cli.model, cli.datamodule.sample_batch("val", 1)[0])
     return plan_run(cli)
@@ -103,6 +108,10 @@ def _opened(cli: ZooCLI, plan: RunPlan) -> Iterator[None]:
             )
         folder.result_file.unlink(missing_ok=True)  # that of a shorter run, which this one extends
         write_json(folder.record_file, plan.record)
+        if plan.is_new and cli.saved and cli.settings["trainer"]["enable_checkpointing"] is not False:
+            # A branch that is stopped in its first epoch resumes from this.
+            branched = cli.saved.as_start_of(plan.record, cli.settings)
+            trainer.strategy.checkpoint_io.save_checkpoint(branched, folder.checkpoint_file)
         # Without what names this folder, the file starts an equal run elsewhere.
         config = cli.settings | {"run_dir": None, "resume": False, "ckpt_path": None}
         write_text(folder.config_file, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -135,7 +144,9 @@ def _train_and_score(cli: ZooCLI) -> str:
         if trainer.is_global_zero:
             print(f"\nerror: training diverged: {error} in epoch {model.last_epoch}.", file=sys.stderr)
         return "diverged"
-    except MisconfigurationException as error:
+    except (MisconfigurationException, ValueError) as error:
+        if isinstance(error, ValueError) and "val_check_interval" not in str(error):
+            raise
         raise InputError(f"trainer: {error}") from error
     return "finished"
 

@@ -14,11 +14,12 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 from PIL.Image import Image
 
-from gcu_zoo.errors import InputError
+from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.files import replacing, write_csv
 from gcu_zoo.training.run_folder import RunFolder
 
 Row = dict[str, float]
+_WANDB_MODES = "online", "offline", "disabled", "shared", "dryrun", "run"
 
 
 def log_scalars(trainer: Trainer, scalars: Mapping[str, float], epoch: int) -> None:
@@ -78,6 +79,13 @@ class MetricsCSV(Logger):
     def write(self) -> None:
         columns = list(dict.fromkeys(["epoch", "step", *(key for row in self.rows for key in row)]))
         write_csv(self.folder.metrics_file, [columns, *([row.get(c) for c in columns] for row in self.rows)])
+
+
+def check_wandb_mode() -> None:
+    if mode := os.environ.get("WANDB_MODE"):
+        if (name := mode.strip().lower()) not in _WANDB_MODES:
+            raise unknown_name("WANDB_MODE", mode, _WANDB_MODES)
+        os.environ["WANDB_MODE"] = name
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 from gcu_zoo.hardware import describe_device
 from gcu_zoo.training.cli import ZooCLI
+from gcu_zoo.training.distributed import launched_layout
 from gcu_zoo.training.run_folder import RunFolder
 from gcu_zoo.training.run_plan import RunPlan
 from gcu_zoo.user_code import import_flags
@@ -20,13 +21,18 @@ def describe_start(cli: ZooCLI, plan: RunPlan) -> str:
     setting, data, trainer, saved = plan.record["setting"], cli.datamodule, cli.trainer, cli.saved
     start = f"after epoch {saved.ours['epoch']} of {saved.path}" if saved else f"seed {cli.seed}"
     processes = f"{trainer.world_size} processes, " if trainer.world_size > 1 else ""
+    branch = (
+        f", a new run that branches off {setting['continued_from']}"
+        if saved and plan.is_new and "continued_from" in setting
+        else ""
+    )
     return (
         f"Training {setting['model.arch']} (conv {setting['model.conv_activation']}, dense"
         f" {setting['model.dense_activation']}) on {data.dataset}, {start}\n"
         f"  data: {sum(data.class_counts):,} training images of {data.image_size} px,"
         f" {data.num_classes} classes{'; val is the test split' if data.val_is_test else ''}\n"
         f"  on: {processes}{describe_device(trainer.strategy.root_device)}, {trainer.precision}\n"
-        f"  into: {plan.folder.path}"
+        f"  into: {plan.folder.path}{branch}"
     )
 
 
@@ -45,4 +51,5 @@ def resume_hint(folder: RunFolder) -> str:
         flags = ["--run_dir", str(folder.path.resolve()), "--resume", "true"]
     else:
         return "Nothing was written."
-    return f"To resume:\n  {shlex.join(['gcu-zoo', 'fit', *flags, *import_flags()])}"
+    launcher = ", under the same launcher" if launched_layout() else ""
+    return f"To resume{launcher}:\n  {shlex.join(['gcu-zoo', 'fit', *flags, *import_flags()])}"

@@ -54,7 +54,7 @@ class Tally(Metric):
         counted = (labels != IGNORED_LABEL).long()
         classes = labels.clamp(min=0)
         predicted = logits.argmax(1)
-        self.loss_sum += loss_sum
+        self.loss_sum = self.loss_sum.float() + loss_sum  # bf16-true has cast the state
         self.seen.index_add_(0, classes, counted)
         self.correct.index_add_(0, classes, (predicted == labels).long())
         if self.num_classes > 5:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from gcu_zoo import zoo
 from gcu_zoo.activations.registry import activation_name
 from gcu_zoo.errors import InputError
-from gcu_zoo.models import create_model, replace_activations
+from gcu_zoo.models import create_model
 from gcu_zoo.models.gradients import explosion_warning, initial_gradients
-from gcu_zoo.models.registry import input_normalisation, model_name
+from gcu_zoo.models.registry import input_normalisation, model_name, swap_at_native_size
+from gcu_zoo.models.replace import Request
 from gcu_zoo.models.selection import parse_sites
 from gcu_zoo.models.stand_in import stand_in
 from gcu_zoo.models.trace import native_size
@@ -53,7 +54,6 @@ def build_network(settings: Settings) -> tuple[nn.Module, Sequence[float], Seque
     state = dict(weights.state_dict)
     if activation_choice(settings) != activation_choice(weights.model_args):
         state = _after_swap(weights, settings)
-        warn_of_swap()
     fresh = network.state_dict()
     classes = settings["classes"]
     if settings["num_classes"] != len(weights.classes) or (classes and classes != list(weights.classes)):
@@ -142,13 +142,10 @@ def _after_swap(weights: "zoo.Weights", settings: Settings) -> dict[str, Tensor]
     trained = _create(own)
     trained.load_state_dict(weights.state_dict)
     choice = activation_choice(settings)
+    if repr(trained) != repr(_create(own | choice)):  # `relu` for `native` may be the same network
+        warn_of_swap()
+    activations = {"conv": choice["conv_activation"], "dense": choice["dense_activation"]}
+    request = Request.parse(activations, choice["activation_args"], choice["sites"], settings["norm_scale"])
     with warnings.catch_warnings(action="ignore"):
-        replace_activations(
-            trained,
-            choice["conv_activation"],
-            dense=choice["dense_activation"],
-            activation_args=choice["activation_args"],
-            sites=choice["sites"],
-            norm_scale=settings["norm_scale"],
-        )
+        swap_at_native_size(trained, request, weights.image_size)
     return trained.state_dict()

@@ -10,10 +10,27 @@ from typing import Any
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.training.cli import ZooCLI
+from gcu_zoo.training.network import activation_choice
 from gcu_zoo.training.run_folder import RunFolder
+from gcu_zoo.training.saved_config import Saved
 from gcu_zoo.training.setting import differences, run_setting
 
 EPOCHS = "trainer.max_epochs"
+# What can change though no flag asked for it: the keys that would have asked, and what to do.
+_UNASKED = {
+    "code": ([], "Give --import the code that the run had"),
+    "data.fingerprint": (
+        [("data", name) for name in ("dataset", "root", "val_fraction", "split_seed")],
+        "Restore the images that the run had",
+    ),
+    "global_batch_size": (
+        [
+            ("data", "batch_size"),
+            *(("trainer", n) for n in ("devices", "num_nodes", "accumulate_grad_batches")),
+        ],
+        "Start as many processes as the run had, by its launcher or --trainer.devices",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +56,7 @@ def plan_run(cli: ZooCLI) -> RunPlan:
             return _continued(cli, home, started, setting)
         if cli.trainer.max_epochs not in (None, -1) and cli.trainer.max_epochs <= saved.ours["epoch"] + 1:
             raise InputError(f"{saved.path} has had {saved.ours['epoch'] + 1} epochs: raise --{EPOCHS}.")
-        if setting["model.optimizer"] != saved.content["hyper_parameters"]["optimizer"]:
-            raise InputError("another optimizer can't continue this checkpoint: use it as --model.weights.")
+        _check_branch(cli, saved, changes if started else {})
         setting = _with_history(cli, started, setting)
     run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # a W&B agent hands out the id
     name = "-".join(
@@ -48,6 +64,21 @@ def plan_run(cli: ZooCLI) -> RunPlan:
     )
     folder = folder or RunFolder(Path(cli.trainer.default_root_dir, re.sub(r"[^\w.-]", "_", name)))
     return RunPlan(folder, {"id": run_id, "seed": cli.seed, "setting": setting}, is_new=True)
+
+
+def _check_branch(cli: ZooCLI, saved: Saved, changes: dict[str, tuple[Any, Any]]) -> None:
+    trained, wanted = saved.content["hyper_parameters"], cli.model.hparams
+    swapped = activation_choice(wanted) != activation_choice(trained) or "model.norm_scale" in changes
+    if swapped or wanted["optimizer"] != trained["optimizer"]:
+        what = "other activations or norm_scale" if swapped else "another optimizer"
+        raise InputError(f"{what} can't continue this checkpoint: use it as --model.weights.")
+    if cli.settings["run_dir"]:
+        return
+    before = saved.ours["config"]
+    for key, (causes, remedy) in _UNASKED.items():
+        if key in changes and all(before[part][name] == cli.settings[part][name] for part, name in causes):
+            old, new = changes[key]
+            raise InputError(f"{key} was {old}, now {new}. {remedy}, or branch off with a new --run_dir.")
 
 
 def _continued(cli: ZooCLI, folder: RunFolder, started: dict[str, Any], setting: dict[str, Any]) -> RunPlan:

@@ -45,6 +45,11 @@ class Saved:
     def network_state(self) -> dict[str, Any]:
         return {key.removeprefix("network."): value for key, value in self.content["state_dict"].items()}
 
+    def as_start_of(self, record: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        """The checkpoint's content, made the first checkpoint of a run that branches off it."""
+        run = {"rows": [], "train_seconds": 0.0} | self.ours.get("run", {}) | record | {"stopped": False}
+        return self.content | {"gcu_zoo": self.ours | {"config": settings, "run": run}}
+
     def layer(self, command: str) -> Layer:
         if command == "fit" and self.home and self.home.config_file.exists():
             return folder_layer(self.home)
@@ -68,7 +73,8 @@ class Saved:
 
 def folder_layer(folder: RunFolder) -> Layer:
     config = read_yaml(folder.config_file)
-    return str(folder.config_file), {key: config[key] for key in config if key not in NOT_INHERITED}
+    spent = NOT_INHERITED | ({"publish_to"} if folder.result_file.exists() else set())
+    return str(folder.config_file), {key: config[key] for key in config if key not in spent}
 
 
 def precision_layer(folder: RunFolder) -> Layer:

@@ -24,12 +24,19 @@ _TRAINER_KEYS = [
     "gradient_clip_val",
     "gradient_clip_algorithm",
 ]
+_VALIDATION_KEYS = [
+    "check_val_every_n_epoch",
+    "val_check_interval",
+]  # they matter to a callback that stops early
 _WATCHING_CALLBACKS = ("ProgressBar", "Summary", "Monitor", "Checkpoint", "GradientRMS", "FeatureMaps")
 
 
 def run_setting(cli: ZooCLI) -> dict[str, Any]:
     data, trainer, given = cli.datamodule, cli.trainer, cli.settings["trainer"]
     defaults = signature(Trainer).parameters
+    acting = _acting_callbacks(given["callbacks"])
+    keys = [*_TRAINER_KEYS, *(_VALIDATION_KEYS if acting else [])]
+    changed = [key for key in keys if given[key] != defaults[key].default and not _is_all(key, given[key])]
     return {
         **_model_setting(cli),
         "data.dataset": data.dataset,
@@ -40,9 +47,9 @@ def run_setting(cli: ZooCLI) -> dict[str, Any]:
         "data.split_seed": data.split_seed,
         "trainer.max_epochs": trainer.max_epochs,
         "trainer.precision": given["precision"],
-        **{f"trainer.{key}": given[key] for key in _TRAINER_KEYS if given[key] != defaults[key].default},
+        **{f"trainer.{key}": given[key] for key in changed},
         **({"trainer.sync_batchnorm": True} if getattr(trainer.strategy, "_layer_sync", None) else {}),
-        **({"trainer.callbacks": acting} if (acting := _acting_callbacks(given["callbacks"])) else {}),
+        **({"trainer.callbacks": acting} if acting else {}),
         "global_batch_size": data.batch_size * trainer.world_size * trainer.accumulate_grad_batches,
         "code": code_fingerprint(),
     }
@@ -51,6 +58,11 @@ def run_setting(cli: ZooCLI) -> dict[str, Any]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     keys = sorted({*old, *new} - {"continued_from"})
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+
+
+def _is_all(key: str, value: Any) -> bool:
+    """Whether a limit is the fraction 1.0, and so none. The whole number 1 is one batch."""
+    return key.startswith("limit_") and isinstance(value, float) and value == 1
 
 
 def _model_setting(cli: ZooCLI) -> dict[str, Any]:

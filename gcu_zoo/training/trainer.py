@@ -26,6 +26,14 @@ _ADDED_LATER: dict[str, Any] = {
     "enable_checkpointing": False,
     "enable_progress_bar": False,
 }
+_POSITIVE = (
+    "max_epochs",
+    "max_steps",
+    "limit_train_batches",
+    "accumulate_grad_batches",
+    "check_val_every_n_epoch",
+    "val_check_interval",
+)
 _PRECISION_NAMES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -64,9 +72,9 @@ def resolve_trainer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_trainer(arguments: dict[str, Any], fit_settings: Mapping[str, Any] | None) -> ZooTrainer:
     """A Trainer without the run folder's logger and checkpoints, which `fit` adds once it has a folder."""
-    for key in "max_epochs", "max_steps", "limit_train_batches", "accumulate_grad_batches":
+    for key in _POSITIVE:
         if (
-            arguments[key] is not None
+            isinstance(arguments[key], int | float)
             and arguments[key] <= 0
             and not (key[:3] == "max" and arguments[key] == -1)
         ):
@@ -92,6 +100,8 @@ def build_trainer(arguments: dict[str, Any], fit_settings: Mapping[str, Any] | N
         trainer.loggers = _as_list(arguments["logger"])
     trainer.callbacks[:0] = callbacks
     trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    # With max_steps set, Lightning resumes as if in mid-epoch and loses an epoch. Ours end with one.
+    vars(trainer.fit_loop)["_iteration_based_training"] = lambda: False
     _check_launch(trainer)
     return trainer
 

@@ -1,6 +1,7 @@
 """Weights from any source, and the model they make."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.files import user_path
 from gcu_zoo.models import create_model
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
 from gcu_zoo.zoo.checkpoints import LAST_CHECKPOINT, read_checkpoint
@@ -62,16 +64,20 @@ def build_model(weights: Weights, source: object) -> nn.Module:
 
 def read_weights(source: str | Path) -> Weights:
     """What `load_pretrained` builds its model from. Runs no code that the source names."""
-    source = str(source)
+    may_be_name, source = isinstance(source, str), str(source)
     if source.lower().startswith(hf_hub.PREFIX):
         return read_published(hf_hub.download(source), source)
     if source.lower().startswith(wandb_artifacts.PREFIX):
         with tempfile.TemporaryDirectory() as folder:
             wandb_artifacts.download(source, Path(folder), (CONFIG_FILE, WEIGHTS_FILE))
             return read_published(Path(folder), source)
-    if source.lower() in list_pretrained():
+    path = user_path(source)
+    if may_be_name and source.lower() in list_pretrained():
+        if path.exists():
+            warnings.warn(
+                f"{source} names the shipped weights. For the folder here, write ./{source}", stacklevel=2
+            )
         return read_published(SHIPPED_FOLDER / source.lower(), source)
-    path = Path(source).expanduser()
     if path.is_file():
         is_published = path.name in (WEIGHTS_FILE, CONFIG_FILE)
         return read_published(path.parent, path.parent) if is_published else read_checkpoint(path)

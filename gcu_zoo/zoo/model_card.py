@@ -64,6 +64,9 @@ def _results(config: dict[str, Any]) -> str:
         note += ", with these very weights. `gcu-zoo verify` scores them again"
     elif config["dtype"] == "float16":
         note += ", before the weights were rounded to fp16. `gcu-zoo test` scores the rounded ones"
+    precision = config["recipe"].get("trainer", {}).get("precision", "32-true")
+    if precision != "32-true" and "scored_as" not in metrics:
+        note += f". The run scored in {markdown_text(precision)}, so fp32 may differ on a few images"
     return f"{markdown_table(list(cells), [list(cells.values())])}\n\n{note}."
 
 

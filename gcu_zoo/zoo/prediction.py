@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils.data import DataLoader
 from gcu_zoo.data.decoding import read_image, square_pixels
 from gcu_zoo.data.folders import walk_images
 from gcu_zoo.errors import InputError
+from gcu_zoo.files import user_path
 from gcu_zoo.hardware import usable_cores
 
 
@@ -32,11 +32,17 @@ def find_images(paths: Iterable[str]) -> tuple[list[str], list[Failure]]:
     """The files named, and the images at any depth in the folders named."""
     files: list[str] = []
     failures = []
-    for path in (Path(path).expanduser() for path in paths):
+
+    def note(error: OSError) -> None:
+        failures.append(Failure(str(error.filename), f"can't list {error.filename}: {error.strerror}"))
+
+    for path in map(user_path, paths):
         try:
-            found = [entry.path for entry in walk_images(path)] if path.is_dir() else [str(path)]
+            found = (
+                [entry.path for entry in walk_images(path, on_error=note)] if path.is_dir() else [str(path)]
+            )
         except OSError as error:
-            failures.append(Failure(str(path), f"can't list {error.filename}: {error.strerror}"))
+            note(error)
             continue
         if not found:
             failures.append(Failure(str(path), f"{path} has no images."))

@@ -9,7 +9,7 @@ from typing import Any
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_text
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
-from gcu_zoo.zoo.loading import SHIPPED_FOLDER, read_weights
+from gcu_zoo.zoo.loading import SHIPPED_FOLDER, list_pretrained, read_weights
 from gcu_zoo.zoo.model_card import model_card
 from gcu_zoo.zoo.weight_format import CARD_FILE, PUBLISHED_FILES, Weights, write_published
 
@@ -58,7 +58,7 @@ def publish(
         folder = Path(destination).expanduser()
         ships = folder.resolve().parent == SHIPPED_FOLDER.resolve()
         _write(folder, weights, fp16, address=folder.name if ships else None)
-        return str(folder)
+        return f"./{folder}" if str(folder).lower() in list_pretrained() else str(folder)
     address = destination if is_hub else wandb_artifacts.full_address(destination)
     with tempfile.TemporaryDirectory() as staging:
         _write(Path(staging), weights, fp16, address)

@@ -52,4 +52,8 @@ def _listed_split(weights: Weights, name: object, root: str | None) -> tuple[Sou
             f"{name} was scored on {listed['samples']:,} {split} images of {dataset},"
             f" and {root or dataset} has {len(indices):,}."
         )
+    # A named data set has many equal copies, whose files differ.
+    trained_on = weights.recipe.get("run", {}).get("data_fingerprint") if dataset == "folder" else None
+    if trained_on and trained_on != source.fingerprint(splits):
+        raise InputError(f"{root} has other images than the folder that {name} was trained on.")
     return source, indices

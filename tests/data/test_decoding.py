@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from image_folders import picture
-from PIL import Image
+from PIL import Image, ImageOps
 
 from gcu_zoo.data.decoding import read_image, square_pixels
 from gcu_zoo.data.preprocess import Preprocess
@@ -99,3 +99,20 @@ def test_preprocess_normalises():
     image = Preprocess(4, (0.5, 0.5, 0.5), (0.5, 0.25, 1))(Image.new("RGB", (9, 7), (255, 0, 255)))
     assert image.shape == (3, 4, 4)
     assert image[:, 0, 0].tolist() == [1, -2, 0.5]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+def test_every_orientation_of_a_grey_image(tmp_path, suffix, orientation):
+    image = Image.fromarray(GREY[:8])
+    image.getexif()[274] = orientation
+    expected = np.array(ImageOps.exif_transpose(image).convert("RGB"))
+    assert np.array_equal(
+        round_trip(tmp_path / f"a.{suffix}", Image.fromarray(GREY[:8]), exif=image.getexif()), expected
+    )
+
+
+def test_damaged_metadata_does_not_lose_the_picture(tmp_path):
+    assert np.array_equal(
+        round_trip(tmp_path / "a.png", Image.fromarray(GREY), exif=b"junk" * 4), GREY_AS_RGB
+    )

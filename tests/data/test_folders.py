@@ -145,3 +145,19 @@ def test_images_left_out_are_named(root):
         load(root)
     text = " ".join(str(warning.message) for warning in caught)
     assert all(re.search(name, text) for name in ("stray.png", "unsorted", "test/fox"))
+
+
+def test_runs_beside_the_classes_are_no_class(tmp_path):
+    write_classes(tmp_path, 5, ["cat", "dog", "runs"])
+    assert load(tmp_path).classes == ["cat", "dog", "runs"]
+    for run in "runs/sweep/trial", "my_run":
+        write_classes(tmp_path, 1, [run])
+        for name in "run.json", "config.yaml":
+            (tmp_path / run / name).touch()
+    assert load(tmp_path).classes == ["cat", "dog"]
+
+
+def test_splits_under_other_names_are_not_silently_classes(tmp_path):
+    assert sizes(load(write_splits(tmp_path / "a", training_set=5, test_set=2))) == [15, 6, 6]
+    with pytest.warns(UserWarning, match="If they are splits"):
+        load(write_splits(tmp_path / "b", seg_train=5, seg_test=2))

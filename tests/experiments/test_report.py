@@ -260,3 +260,10 @@ def test_report_loads_neither_torch_nor_lightning(runs):
     )
     subprocess.run([sys.executable, "-c", code, runs], check=True)
     assert (runs / "report.md").exists()
+
+
+def test_runs_gathered_in_a_folder_named_wandb_count(runs, report):
+    make_run(runs, "relu", 0, 0.8)
+    (runs / "wandb").mkdir()
+    make_run(runs / "wandb", "gcu", 0, 0.8)
+    assert "Runs: 2." in report().text

@@ -1,5 +1,5 @@
 import pytest
-from tiny_runs import TINY
+from tiny_runs import TINY, column_of
 
 from gcu_zoo.training.fit import check_settings
 
@@ -28,7 +28,11 @@ def record(*args):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("0.0001", "1e-4").replace("16", "16.0").replace("8", "008").encode(),
-        CLEAN.replace("gcu", "GCU").replace("swish", "SiLU").replace("sgd", "SGD").encode(),
+        CLEAN.replace("gcu", "GCU")
+        .replace("swish", "SiLU")
+        .replace("sgd", "SGD")
+        .replace("true", "TRUE")
+        .encode(),
         CLEAN.replace('["1:3", 4]', "1:3, 4").replace("32-true", "32").encode(),
         CLEAN.replace('"1:3"', "1:3").encode(),
     ],
@@ -53,6 +57,20 @@ def test_flags_as_a_wandb_agent_passes_them():
 @pytest.mark.parametrize("sites", ["-3:", "1:3", ":2", "act*", "*3", "-1", "0"])
 def test_sites_on_the_command_line(sites):
     assert record(*TINY, "--model.sites", sites)[1]["model.sites"] == [sites]
+
+
+def test_a_limit_of_1_is_one_batch_and_1_point_0_is_all():
+    limit = record(*TINY, "--trainer.limit_train_batches=1")[1]["trainer.limit_train_batches"]
+    assert (limit, type(limit)) == (1, int)
+    assert record(*TINY, "--trainer.limit_train_batches=1.0", "--trainer.accelerator=CPU") == record(*TINY)
+
+
+def test_wandb_mode_takes_any_letter_case_and_a_wrong_one_is_named(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "ofline")
+    assert "Did you mean offline" in cli("fit", *TINY).err and not list(tmp_path.iterdir())
+    monkeypatch.setenv("WANDB_MODE", "Disabled")
+    assert cli("fit", *TINY, "--trainer.limit_train_batches=1", "--run_dir=run").code == 0
+    assert column_of(tmp_path / "run", "step")[-1] == 2
 
 
 def test_a_leading_zero_is_not_octal():
@@ -80,6 +98,7 @@ def test_an_unset_precision_follows_the_hardware(monkeypatch, fast_bf16, precisi
         ("model:\n  conv_activaton: gcu", "Did you mean model.conv_activation"),
         ("lr: 0.1", "Did you mean model.lr"),
         ("model:\n  lr: 0.1\n  lr: 0.2", "'lr' is set twice"),
+        ("model.lr: 0.1\nmodel:\n  lr: 0.2", "'model.lr' is set twice"),
         ("model:\n  lr: 0,1", "model.lr takes float, not '0,1'"),
         ("trainer:\n  max_epochs: 2.5", "trainer.max_epochs takes int or null"),
         ("model: gcu", "`model:` takes"),
@@ -108,6 +127,9 @@ def test_a_bad_config_is_named(cli, tmp_path, content, named):
         ("--data.image_size=4", "image_size"),
         ("--seed_everything=-1", "seed_everything must be"),
         ("--trainer.max_epochs=0", "trainer.max_epochs must be above 0"),
+        ("--trainer.check_val_every_n_epoch=0", "must be above 0"),
+        ("--trainer.callbacks={class_path: EarlyStopping, init_args: {monitor: val_loss}}", "mean val/loss"),
+        ("--model.class_weights={yes: 2}", "['yes']"),
         ("--trainer.devices=0", "trainer:"),
         ("--trainer.precision=auto", "trainer.precision takes"),
         ("--trainer.strategy=ddp_spawn", "use ddp"),

@@ -254,3 +254,11 @@ def test_fit_on_a_gpu(cli, tmp_path, precision):
     assert result["hardware"] == torch.cuda.get_device_name(0)
     assert result["train_seconds"] > 0
     assert result["accuracy"] > 2 * result["chance_accuracy"]
+
+
+@pytest.mark.parametrize("precision", ["64", "bf16-true"])
+def test_true_precisions_keep_the_loss_in_fp32(cli, precision):
+    flags = f"--trainer.precision={precision}", "--trainer.limit_train_batches=1"
+    assert cli("fit", *TINY, *flags, "--model.class_weights=balanced", "--run_dir=run").code == 0
+    one, many = (cli("test", "--ckpt_path=run", f"--data.batch_size={size}") for size in (1, 400))
+    assert printed(one, "test/loss") == pytest.approx(printed(many, "test/loss"), rel=2e-3)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 from filelock import FileLock
@@ -118,13 +119,59 @@ def test_a_changed_flag_wins_in_a_folder_of_its_own(cli, tmp_path):
     assert "model.lr=0.002" in result_of(branch)["setting"]["continued_from"]
 
 
-def test_a_run_counted_in_steps_resumes(cli, tmp_path, monkeypatch):
-    flags = "--trainer.max_epochs=null", "--trainer.max_steps=50"
-    with monkeypatch.context() as patched:
-        patched.setattr("gcu_zoo.training.loggers.MetricsCSV.write", lambda _: sys.exit(9))
-        assert cli("fit", *RUN, *flags, "--run_dir=run").code == 9
+def stop_in(cli, method, *args):
+    with patch(f"gcu_zoo.training.{method}", side_effect=SystemExit(9)):
+        assert cli("fit", *args).code == 9
+
+
+def first_epoch_only(cli, *flags):
+    stop_in(cli, "loggers.MetricsCSV.write", *RUN, *flags, "--run_dir=run")
+
+
+@pytest.mark.parametrize(("epochs", "steps"), [("null", 50), (3, 1000)])
+def test_a_run_counted_in_steps_resumes(cli, tmp_path, epochs, steps):
+    flags = f"--trainer.max_epochs={epochs}", f"--trainer.max_steps={steps}"
+    first_epoch_only(cli, *flags)
     assert cli("fit", "--ckpt_path=run").code == 0
     assert_same_as_unbroken(cli, tmp_path / "run", *flags)
+
+
+def test_a_branch_with_larger_batches_keeps_its_place_in_the_schedule(cli, tmp_path):
+    first_epoch_only(cli)
+    outcome = cli("fit", "--ckpt_path=run", "--data.batch_size=128", "--run_dir=branch")
+    assert "branches off epoch 0 with global_batch_size=64" in outcome.out
+    assert cli("fit", *RUN, "--data.batch_size=128", "--run_dir=large").code == 0
+    assert column_of(tmp_path / "branch", "lr")[1:] == column_of(tmp_path / "large", "lr")[1:]
+
+
+def test_a_branch_stopped_in_its_first_epoch_resumes_from_its_parents_weights(cli, tmp_path):
+    first_epoch_only(cli)
+    branch = "--ckpt_path=run", "--model.lr=1e-3"
+    stop_in(cli, "classifier.Classifier.on_train_batch_end", *branch, "--run_dir=stopped")
+    assert cli("fit", "--run_dir=stopped", "--resume=true").code == 0
+    assert cli("fit", *branch, "--run_dir=whole").code == 0
+    stopped, whole = tmp_path / "stopped", tmp_path / "whole"
+    assert same_weights(stopped, whole) and result_of(stopped)["setting"] == result_of(whole)["setting"]
+
+
+def test_what_cannot_continue_a_checkpoint_is_refused(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("")
+    first_epoch_only(cli)
+    for flag, named in {
+        "--import=mine.py": "Give --import the code that the run had",
+        "--model.conv_activation=mish": "use it as --model.weights",
+        "--model.weights=run/checkpoints/last.ckpt": "both name weights",
+    }.items():
+        outcome = cli("fit", "--ckpt_path=run", flag)
+        assert outcome.code == 2 and named in outcome.err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_published_run_is_extended_without_publishing_again(cli, tmp_path):
+    assert cli("fit", *TINY, "--run_dir=run", "--publish_to=published").code == 0
+    before = files_of(tmp_path / "published")
+    assert cli("fit", "--ckpt_path=run", "--trainer.max_epochs=3").code == 0
+    assert files_of(tmp_path / "published") == before
 
 
 def test_a_folder_in_use_is_refused(cli, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from image_folders import gather
 from PIL import Image
 
 from gcu_zoo import Classifier, ImageData, InputError, list_pretrained, load_pretrained
-from gcu_zoo.zoo import loading, read_weights
+from gcu_zoo.zoo import loading, publish, read_weights
 
 SAMPLE = Path(__file__).parents[1] / "samples/format1"
 
@@ -56,6 +56,15 @@ def test_shipped_weights_load_by_name(tmp_path, monkeypatch):
     assert len(load_pretrained("compact_cnn.GCU_digits").classes) == 10
     with pytest.raises(InputError, match="Did you mean compact_cnn.gcu_digits"):
         load_pretrained("compact_cnn.gcu_digit")
+
+
+def test_a_folder_with_a_shipped_name_stays_reachable(run, tmp_path, monkeypatch):
+    name = shutil.copytree(SAMPLE, tmp_path / "shipped/compact_cnn.gcu_digits").name
+    monkeypatch.setattr(loading, "SHIPPED_FOLDER", tmp_path / "shipped")
+    monkeypatch.chdir(tmp_path)
+    assert len(read_weights(publish(run, name)).classes) == len(read_weights(Path(name)).classes) == 3
+    with pytest.warns(UserWarning, match=f"write ./{name}"):
+        assert len(read_weights(name).classes) == 10
 
 
 @pytest.fixture

@@ -48,3 +48,14 @@ def test_names_stay_text(cli, published, tmp_path):
 def test_bad_arguments(cli, published):
     assert "at least 1" in cli("predict", published, "a.png", "--top_k", 0).err
     assert "no weights at absent" in cli("predict", "absent", "a.png").err
+
+
+def test_a_link_loop_and_a_name_with_a_tilde_lose_nothing(cli, published, pets, tmp_path):
+    photos = shutil.copytree(pets / "test/cat", tmp_path / "photos")
+    (photos / "z.png").symlink_to("z.png")
+    shutil.copy(photos / "000.png", tmp_path / "~tmp1.png")
+    answer = json.loads(cli("predict", published, "photos", "~tmp1.png", "--format=json").out)
+    assert (len(answer["predictions"]), [error["path"] for error in answer["errors"]]) == (
+        4,
+        ["photos/z.png"],
+    )

@@ -39,6 +39,8 @@ def test_other_data_is_named_and_nothing_is_published(cli, run, pets, tmp_path):
     outcome = cli("publish", run, "--to", "out", "--rescore", "--data.root", fewer)
     assert outcome.code == 2 and "scored on 9 test images" in outcome.err and "has 8" in outcome.err
     assert not (tmp_path / "out").exists()
+    shutil.copy(next((fewer / "test/dog").iterdir()), fewer / "test/cat/new.png")
+    assert "other images" in cli("verify", run, "--data.root", fewer).err
     for split in "train", "test":
         (fewer / split / "cat").rename(fewer / split / "cow")
     outcome = cli("verify", run, "--data.root", fewer)
