@@ -179,6 +179,7 @@ def _some(classes: list[str]) -> str:
 def _quieten_lightning() -> None:
     for name in "lightning.pytorch", "lightning.fabric":
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # they print their report by it
     warnings.filterwarnings("ignore", message=".*sync_dist=True")  # Tally has summed over the ranks
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module=r"lightning\.", category=FutureWarning)

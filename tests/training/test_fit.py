@@ -256,6 +256,11 @@ def test_fit_on_a_gpu(cli, tmp_path, precision):
     assert result["accuracy"] > 2 * result["chance_accuracy"]
 
 
+def test_a_profiler_prints_its_report(cli_process):
+    outcome = cli_process("fit", *TINY, "--trainer.limit_train_batches=1", "--trainer.profiler=simple")
+    assert "GradientRMS.on_before_optimizer_step" in outcome.out + outcome.err
+
+
 @pytest.mark.parametrize("precision", ["64", "bf16-true"])
 def test_true_precisions_keep_the_loss_in_fp32(cli, precision):
     flags = f"--trainer.precision={precision}", "--trainer.limit_train_batches=1"
