@@ -14,6 +14,8 @@ SMALL = {
     "paper/imagenette": (10, ["--data.image_size=32"], 33_638_218),
     "finetune": (3, ["--data.image_size=64", "--model.pretrained=false"], 11_178_051),
     "ddp": (10, [], 269_722),
+    "zoo/resnet20_gcu_cifar10": (10, [], 269_722),
+    "zoo/resnet20_relu_cifar10": (10, [], 269_722),
 }
 
 
@@ -27,7 +29,7 @@ def test_a_shipped_config_trains(cli, cli_process, tmp_path, name):
     assert outcome.code == 0, outcome.err
     result = result_of(tmp_path / "run")
     assert (result["conv_activation"], result["parameters"], result["samples"]) == (
-        "gcu",
+        "relu" if "relu" in name else "gcu",
         parameters,
         classes,
     )

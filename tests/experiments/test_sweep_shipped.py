@@ -21,6 +21,7 @@ SWEEPS = {
     "paper_table3": (6, 5, 100, []),
     "paper_table4": (7, 5, 10, ["--model.arch_args.width=0.1"]),
     "paper_width": (6, 5, 10, []),
+    "zoo_resnet20": (12, 1, 10, []),
 }
 
 
@@ -29,7 +30,8 @@ def class_folders(root, classes):
     for split in "train", "test":
         for index in range(classes):
             (folder := root / split / f"class{index:03}").mkdir(parents=True)
-            Image.fromarray(pixels.integers(0, 255, (32, 32, 3), dtype=np.uint8)).save(folder / "0.png")
+            for name in "0.png", "1.png":
+                Image.fromarray(pixels.integers(0, 255, (32, 32, 3), dtype=np.uint8)).save(folder / name)
     return [f"--data.root={root}"]
 
 
