@@ -10,6 +10,7 @@ from hypothesis import settings
 
 # Set before torch and wandb load. Tests run side by side, and contact no server.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("WANDB_API_KEY", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -81,7 +81,10 @@ def _upload(path: str, folder: str) -> None:
 
     entity, project, name, alias = re.split("[/:]", path)
     artifact = wandb.Artifact(name, type="model")
-    artifact.add_dir(folder)
+    # The manifest records each file's path. These are relative, and not of copies under the user's home.
+    os.chdir(folder)
+    for file in Path().iterdir():
+        artifact.add_file(file.name, policy="immutable", skip_cache=True)
     # An artifact needs a run. By default a run would record this machine's name, paths and packages.
     settings = wandb.Settings(
         mode="online",
