@@ -20,6 +20,7 @@ SWEEPS = {
     "paper_table2": (6, 5, 10, []),
     "paper_table3": (6, 5, 100, []),
     "paper_table4": (7, 5, 10, ["--model.arch_args.width=0.1"]),
+    "paper_gradients": (3, 1, 10, []),
     "paper_width": (6, 5, 10, []),
     "zoo_resnet20": (12, 1, 10, []),
 }
@@ -63,6 +64,9 @@ def test_settings(name, tmp_path):
     elif name == "paper_width":
         assert [setting.get("model.arch_args.width") for setting in first[::2]] == [0.25, 0.5, None]
         assert recipe_of(first[-1]) == recipe_of(PAPER_TABLES[0].recipe)
+    elif name == "paper_gradients":
+        assert [setting[CONV] for setting in first] == ["relu", "leaky_relu", "gcu"]
+        assert {recipe_of(setting) for setting in first} == {recipe_of(PAPER_TABLES[0].recipe)}
     elif name == "finetune":
         swaps = [(setting[CONV], setting["model.sites"]) for setting in first]
         assert swaps == [("native", None), ("gcu", ["layer4.*"]), ("gcu", None)]
