@@ -1,5 +1,3 @@
-import sys
-
 import gcu_zoo
 from gcu_zoo.commands import command_parser
 from gcu_zoo.shipped_configs import shipped_configs
@@ -21,9 +19,7 @@ def run(argv: list[str]) -> None:
 def _list_weights() -> None:
     from gcu_zoo.zoo import list_pretrained, read_weights
 
-    if not (names := list_pretrained()):
-        print("No weights ship with this version.", file=sys.stderr)
-    for name in names:
+    for name in list_pretrained():
         listed = read_weights(name).metrics
         print(
             f"{name:<28}{listed['accuracy']:.2%} {listed['split']} accuracy on {listed['dataset']},"

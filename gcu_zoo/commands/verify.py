@@ -3,7 +3,6 @@
 import sys
 
 from gcu_zoo.commands import command_parser
-from gcu_zoo.errors import InputError
 
 # Processors round differently, which can tip an image that lies on the border of two classes.
 TOLERANCE = 0.0002
@@ -18,8 +17,7 @@ def run(argv: list[str]) -> None:
     from gcu_zoo.zoo import list_pretrained, read_weights
     from gcu_zoo.zoo.scoring import score
 
-    if not (names := args.weights or list_pretrained()):
-        raise InputError("name the weights to verify.")
+    names = args.weights or list_pretrained()
     width, all_match = max(map(len, names)), True
     for name in names:
         weights = read_weights(name)

@@ -91,9 +91,8 @@ def read_weights(source: str | Path) -> Weights:
 
 
 def _not_found(source: str) -> InputError:
-    names = list_pretrained()
-    shipped = f"and {unknown_name('shipped name', source, names)}" if names else "and no weights ship yet."
+    unknown = unknown_name("shipped name", source, list_pretrained())
     return InputError(
-        f"no weights at {source}: there is no such file or folder, {shipped}"
+        f"no weights at {source}: there is no such file or folder, and {unknown}"
         " Remote ones are hf-hub:<org>/<repo> or wandb:<entity>/<project>/<artifact>:<alias>."
     )

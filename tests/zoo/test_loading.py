@@ -10,8 +10,8 @@ import torch
 from image_folders import gather
 from PIL import Image
 
-from gcu_zoo import Classifier, ImageData, InputError, list_pretrained, load_pretrained
-from gcu_zoo.zoo import loading, publish, read_weights
+from gcu_zoo import Classifier, ImageData, InputError, load_pretrained
+from gcu_zoo.zoo import publish, read_weights
 
 SAMPLE = Path(__file__).parents[1] / "samples/format1"
 
@@ -49,18 +49,14 @@ def test_loading_needs_neither_lightning_nor_wandb():
     assert "torch" in modules and not {"lightning", "wandb"} & set(modules)
 
 
-def test_shipped_weights_load_by_name(tmp_path, monkeypatch):
-    shutil.copytree(SAMPLE, tmp_path / "compact_cnn.gcu_digits")
-    monkeypatch.setattr(loading, "SHIPPED_FOLDER", tmp_path)
-    assert list_pretrained() == ["compact_cnn.gcu_digits"]
-    assert len(load_pretrained("compact_cnn.GCU_digits").classes) == 10
-    with pytest.raises(InputError, match="Did you mean compact_cnn.gcu_digits"):
-        load_pretrained("compact_cnn.gcu_digit")
+def test_shipped_weights_load_by_name():
+    assert len(load_pretrained("resnet20.GCU_cifar10").classes) == 10
+    with pytest.raises(InputError, match="Did you mean resnet20.gcu_cifar10"):
+        load_pretrained("resnet20.gcu_cifar")
 
 
 def test_a_folder_with_a_shipped_name_stays_reachable(run, tmp_path, monkeypatch):
-    name = shutil.copytree(SAMPLE, tmp_path / "shipped/compact_cnn.gcu_digits").name
-    monkeypatch.setattr(loading, "SHIPPED_FOLDER", tmp_path / "shipped")
+    name = "resnet20.gcu_cifar10"
     monkeypatch.chdir(tmp_path)
     assert len(read_weights(publish(run, name)).classes) == len(read_weights(Path(name)).classes) == 3
     with pytest.warns(UserWarning, match=f"write ./{name}"):
