@@ -95,11 +95,11 @@ def paper_comparison(section: Section) -> list[str]:
     for table in PAPER_TABLES:
         groups = [group for group in section.groups if recipe_of(group.setting) == recipe_of(table.recipe)]
         if groups and sizes == table.sizes:
-            return _blocks(table, groups)
+            return paper_blocks(table, groups)
     return []
 
 
-def _blocks(table: PaperTable, groups: list[Group]) -> list[str]:
+def paper_blocks(table: PaperTable, groups: list[Group]) -> list[str]:
     rows = []
     for pair, (accuracy, accuracy_sd, loss, loss_sd) in table.rows.items():
         # Both of the paper's architectures have ReLU as their own activation.
