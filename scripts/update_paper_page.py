@@ -1,33 +1,57 @@
 """Rebuild the tables and plots of docs/paper.md, by running `report` on docs/results/table*.
 
-A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the folder, and
-the columns to take from the report, each by the start of its title.
+A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
+the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
+full-width runs, and `widths` covers Table 2's first two rows at every width.
 """
 
 import argparse
+import json
 import re
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from gcu_zoo.experiments.report import write_report
-from gcu_zoo.experiments.report_paper import PAPER_TABLES, PaperTable, paper_blocks
+from gcu_zoo.experiments.report_paper import PAPER_TABLES, paper_blocks
 
-MARKED_TABLE = re.compile(r"^<!-- (table\d): (.+) -->\n(?:\n(?:\|.*\n)+)?", re.MULTILINE)
+MARKED_TABLE = re.compile(r"^<!-- (\w+): (.+) -->\n(?:\n(?:\|.*\n)+)?", re.MULTILINE)
 
 
-def report_blocks(table: PaperTable, docs: Path) -> list[str]:
-    """Also copies the report's plots into docs/images."""
-    results = docs / f"results/table{table.number}"
-    if not results.exists():
-        return paper_blocks(table, [])
+def kept_settings(folder: Path) -> dict[Path, dict[str, Any]]:
+    files = sorted(folder.glob("*/result.json"))
+    return {file.parent: json.loads(file.read_text(encoding="utf-8"))["setting"] for file in files}
+
+
+def report_blocks(name: str, runs: list[Path], docs: Path, page: str) -> list[str]:
+    """Also copies the plots that the page shows into docs/images."""
     with tempfile.TemporaryDirectory() as scratch:
-        report = write_report(shutil.copytree(results, Path(scratch) / results.name))
+        for run in runs:
+            shutil.copytree(run, Path(scratch) / run.name)
+        report = write_report(Path(scratch))
         if report.warnings:
             raise SystemExit("\n".join(report.warnings))
         for plot in report.path.parent.glob("report_*.png"):
-            shutil.copyfile(plot, docs / "images" / plot.name.replace("report", results.name))
+            image = f"images/{plot.name.replace('report', name)}"
+            if image in page:
+                shutil.copyfile(plot, docs / image)
         return report.path.read_text(encoding="utf-8").split("\n\n")
+
+
+def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
+    reports = {}
+    for table in PAPER_TABLES:
+        name = f"table{table.number}"
+        settings = kept_settings(docs / "results" / name)
+        runs = [run for run, setting in settings.items() if "model.arch_args.width" not in setting]
+        reports[name] = report_blocks(name, runs, docs, page) if runs else paper_blocks(table, [])
+    pair = [
+        run
+        for run, setting in kept_settings(docs / "results/table2").items()
+        if setting["model.conv_activation"] in ("relu", "gcu")
+    ]
+    return reports | {"widths": report_blocks("widths", pair, docs, page)}
 
 
 def table_with(columns: list[str], blocks: list[str]) -> str:
@@ -45,15 +69,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
     docs = parser.parse_args().docs
-    reports = {f"table{table.number}": report_blocks(table, docs) for table in PAPER_TABLES}
+    file = docs / "paper.md"
+    page = file.read_text(encoding="utf-8")
+    reports = page_reports(docs, page)
 
     def rebuilt(marked: re.Match[str]) -> str:
-        folder, columns = marked.groups()
-        return f"<!-- {folder}: {columns} -->\n\n{table_with(columns.split('; '), reports[folder])}"
+        name, columns = marked.groups()
+        return f"<!-- {name}: {columns} -->\n\n{table_with(columns.split('; '), reports[name])}"
 
-    page = docs / "paper.md"
-    page.write_text(MARKED_TABLE.sub(rebuilt, page.read_text(encoding="utf-8")), encoding="utf-8")
-    print(f"{page}: now hold the verdicts to the new tables.")
+    file.write_text(MARKED_TABLE.sub(rebuilt, page), encoding="utf-8")
+    print(f"{file}: now hold the verdicts to the new tables.")
 
 
 if __name__ == "__main__":
