@@ -35,7 +35,8 @@ def test_a_sweep_goes_on_from_kept_results(cli, tmp_path):
 
 
 def test_the_papers_page_is_what_the_kept_results_give(tmp_path):
-    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("table*.png"))
+    plots = shutil.ignore_patterns("table*.png", "widths*.png")
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=plots)
     page = (docs / "paper.md").read_text(encoding="utf-8")
     emptied, tables = re.subn(r"-->\n\n(\|.*\n)+", "-->\n", page)
     assert tables >= len(PAPER_TABLES)
