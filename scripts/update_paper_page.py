@@ -6,29 +6,23 @@ full-width runs, and `widths` covers Table 2's first two rows at every width.
 """
 
 import argparse
-import json
 import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from gcu_zoo.experiments.report import write_report
 from gcu_zoo.experiments.report_paper import PAPER_TABLES, paper_blocks
+from gcu_zoo.experiments.report_runs import CONV, Run, find_runs
 
 MARKED_TABLE = re.compile(r"^<!-- (\w+): (.+) -->\n(?:\n(?:\|.*\n)+)?", re.MULTILINE)
 
 
-def kept_settings(folder: Path) -> dict[Path, dict[str, Any]]:
-    files = sorted(folder.glob("*/result.json"))
-    return {file.parent: json.loads(file.read_text(encoding="utf-8"))["setting"] for file in files}
-
-
-def report_blocks(name: str, runs: list[Path], docs: Path, page: str) -> list[str]:
+def report_blocks(name: str, runs: list[Run], docs: Path, page: str) -> list[str]:
     """Also copies the plots that the page shows into docs/images."""
     with tempfile.TemporaryDirectory() as scratch:
         for run in runs:
-            shutil.copytree(run, Path(scratch) / run.name)
+            shutil.copytree(run.folder, Path(scratch) / run.folder.name)
         report = write_report(Path(scratch))
         if report.warnings:
             raise SystemExit("\n".join(report.warnings))
@@ -40,17 +34,14 @@ def report_blocks(name: str, runs: list[Path], docs: Path, page: str) -> list[st
 
 
 def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
+    kept = {table.number: find_runs(docs / f"results/table{table.number}") for table in PAPER_TABLES}
     reports = {}
     for table in PAPER_TABLES:
         name = f"table{table.number}"
-        settings = kept_settings(docs / "results" / name)
-        runs = [run for run, setting in settings.items() if "model.arch_args.width" not in setting]
+        # An unreadable run has no setting. It stays in, so that the report names it.
+        runs = [run for run in kept[table.number] if "model.arch_args.width" not in (run.setting or {})]
         reports[name] = report_blocks(name, runs, docs, page) if runs else paper_blocks(table, [])
-    pair = [
-        run
-        for run, setting in kept_settings(docs / "results/table2").items()
-        if setting["model.conv_activation"] in ("relu", "gcu")
-    ]
+    pair = [run for run in kept[2] if run.setting and run.setting[CONV] in ("relu", "gcu")]
     return reports | {"widths": report_blocks("widths", pair, docs, page)}
 
 
