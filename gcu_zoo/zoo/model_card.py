@@ -62,7 +62,7 @@ def _results(config: dict[str, Any]) -> str:
     note = "One run, scored after its last epoch"
     if metrics.get("scored_as") in (config["dtype"], "float16"):
         note += ", with these very weights. `gcu-zoo verify` scores them again"
-    elif config["dtype"] == "float16":
+    elif config["dtype"] == "float16" or config.get("widened"):
         note += ", before the weights were rounded to fp16. `gcu-zoo test` scores the rounded ones"
     precision = config["recipe"].get("trainer", {}).get("precision", "32-true")
     if precision != "32-true" and "scored_as" not in metrics:

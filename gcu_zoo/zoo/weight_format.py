@@ -35,6 +35,7 @@ class Weights:
     metrics: dict[str, Any]
     recipe: dict[str, Any]
     stored_dtype: str = "float32"
+    widened: bool = False  # stored in fp32, but from an fp16 file
 
     def __post_init__(self) -> None:
         """Raises ValueError or TypeError for fields that we can't have written."""
@@ -81,6 +82,8 @@ def write_published(folder: Path, weights: Weights, fp16: bool) -> dict[str, Any
         "dtype": "float16" if fp16 else "float32",
         "sha256": hashlib.sha256(content).hexdigest(),
     }
+    if not fp16 and (weights.widened or weights.stored_dtype == "float16"):
+        config["widened"] = True
     with replacing(folder / WEIGHTS_FILE) as partial:
         partial.write_bytes(content)
     write_json(folder / CONFIG_FILE, config)
@@ -133,6 +136,7 @@ def read_published(folder: Path, source: object) -> Weights:
             model_args=config["model"],
             state_dict=safetensors.torch.load(content),
             stored_dtype=config["dtype"],
+            widened=config.get("widened", False),
             **{key: config[key] for key in ("classes", "metrics", "recipe")},
             **{key: config["preprocessing"][key] for key in ("image_size", "mean", "std")},
         )

@@ -78,6 +78,16 @@ def test_nothing_is_overwritten_unasked(cli, run, published):
     torch.testing.assert_close(rounded, exact, rtol=1e-3, atol=1e-6)
 
 
+def test_rounded_weights_say_so_however_often_they_are_published(cli, run, tmp_path):
+    assert cli("publish", run, "--to", "exact").code == 0
+    assert "rounded" not in (tmp_path / "exact/README.md").read_text()
+    assert cli("publish", "exact", "--to", "half", "--fp16").code == 0
+    for source, copy in ("half", "full"), ("full", "again"):
+        assert cli("publish", source, "--to", copy).code == 0
+        assert float_types(tmp_path / copy) == {torch.float32}
+        assert "before the weights were rounded" in (tmp_path / copy / "README.md").read_text()
+
+
 def test_fp16_does_not_overflow(edited, tmp_path):
     copy = edited(lambda saved: saved["state_dict"]["network.bn1.running_var"].fill_(1e6))
     publish(copy, str(tmp_path / "out"), fp16=True)
