@@ -72,7 +72,7 @@ class Weights:
 def write_published(folder: Path, weights: Weights, fp16: bool) -> dict[str, Any]:
     """Write the weights and config.json, and return the latter's content."""
     content = _serialise(weights.state_dict, fp16)
-    config = {
+    config: dict[str, Any] = {
         "library_name": LIBRARY,
         "model": weights.model_args,
         "classes": weights.classes,
