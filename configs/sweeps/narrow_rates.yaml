@@ -16,6 +16,6 @@ command:
   - ${args}
 parameters:
   model.lr:
-    values: [0.0005, 0.001, 0.00025, 0.002]
+    values: [0.0001, 0.00025, 0.0005, 0.001, 0.002]
   model.conv_activation:
     values: [relu, gcu]

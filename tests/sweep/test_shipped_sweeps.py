@@ -23,7 +23,8 @@ SWEEPS = {
     "paper_table4": (7, 5, 10, ["--model.arch_args.width=0.1"]),
     "paper_gradients": (3, 1, 10, []),
     "paper_width": (6, 5, 10, []),
-    "narrow_rates": (8, 1, 10, []),
+    "narrow_rates": (10, 1, 10, []),
+    "narrow_best_rates": (2, 5, 10, []),
     "zoo_resnet20": (12, 1, 10, []),
 }
 
@@ -49,7 +50,8 @@ def test_settings(name, tmp_path):
     file = shipped_configs()[f"sweeps/{name}"]
     flags = flags + (class_folders(tmp_path / "data", classes) if classes else [])
     trials = plan_sweep(file, flags, tmp_path / "out", jobs=1).trials
-    assert [trial.seed for trial in trials] == [seed for seed in range(seeds) for _ in range(settings)]
+    start = 1 if name == "narrow_best_rates" else 0  # Seed 0 chose its rates.
+    assert [trial.seed - start for trial in trials] == [n for n in range(seeds) for _ in range(settings)]
     assert len({trial.folder for trial in trials}) == len(trials)
     first = [trial.setting for trial in trials[:settings]]
 
@@ -73,5 +75,5 @@ def test_settings(name, tmp_path):
     elif name in ("finetune", "transfer"):
         swaps = [(setting[CONV], setting["model.sites"]) for setting in first]
         assert swaps == [("native", None), ("gcu", ["layer4.*"]), ("gcu", None)]
-    elif name in ("learning_rates", "narrow_rates"):
+    elif name in ("learning_rates", "narrow_rates", "narrow_best_rates"):
         assert first[0]["data.val_fraction"]  # or --select would refuse its runs
