@@ -1,8 +1,9 @@
-"""Rebuild the tables and plots of docs/paper.md, by running `report` on docs/results/table*.
+"""Rebuild the tables and plots of docs/paper.md, by running `report` on the runs in docs/results.
 
 A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
-full-width runs, and `widths` covers Table 2's first two rows at every width.
+full-width runs, and `widths` covers Table 2's first two rows at every width. `best_rates` covers the runs of
+sweeps/narrow_best_rates, and `rates` is the table that chose their rates.
 """
 
 import argparse
@@ -10,29 +11,48 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 from gcu_zoo.report.document import as_markdown
 from gcu_zoo.report.paper_tables import PAPER_TABLES, paper_blocks
 from gcu_zoo.report.writing import load_report
 from gcu_zoo.runs.setting import CONV
-from gcu_zoo.runs.stored import Run, find_runs
+from gcu_zoo.runs.stored import Run, find_runs, read_curves
+from gcu_zoo.tables import markdown_table
 
 MARKED_TABLE = re.compile(r"^<!-- (\w+): (.+) -->\n(?:\n(?:\|.*\n)+)?", re.MULTILINE)
+LAST_EPOCHS = 5  # At a high rate, one epoch's accuracy swings too much to choose by.
 
 
-def report_blocks(name: str, runs: list[Run], docs: Path, page: str) -> list[str]:
+def report_blocks(name: str, runs: list[Run], docs: Path, page: str, select: str | None = None) -> list[str]:
     """Also copies the plots that the page shows into docs/images."""
     with tempfile.TemporaryDirectory() as scratch:
         for run in runs:
             shutil.copytree(run.folder, Path(scratch) / run.folder.name)
-        report = load_report(Path(scratch))
-        if report.warnings:
-            raise SystemExit("\n".join(report.warnings))
+        report = load_report(Path(scratch), select=select)
+        # The rates were chosen in a sweep of their own, so here each is rightly the only one.
+        if warnings := [line for line in report.warnings if "the only value tried" not in line]:
+            raise SystemExit("\n".join(warnings))
         for plot in report.path.parent.glob("report_*.png"):
             image = f"images/{plot.name.replace('report', name)}"
             if image in page:
                 shutil.copyfile(plot, docs / image)
         return report.path.read_text(encoding="utf-8").split("\n\n")
+
+
+def rates_table(runs: list[Run]) -> str:
+    """Each activation's held-out accuracy at each rate."""
+    scores: dict[str, dict[float, float]] = {"relu": {}, "gcu": {}}
+    for run in runs:
+        read_curves(run)
+        last = list(run.curves["val/acc"].values())[-LAST_EPOCHS:]
+        scores[run.result["conv_activation"]][run.result["lr"]] = 100 * fmean(last)
+    rows = [
+        [f"{rate:g}", *(f"{by_rate[rate]:.2f}" for by_rate in scores.values())]
+        + [" and ".join(name for name, by_rate in scores.items() if by_rate[rate] == max(by_rate.values()))]
+        for rate in sorted(scores["relu"])
+    ]
+    return markdown_table(["Rate", *(f"{name} (%)" for name in scores), "Best for"], rows)
 
 
 def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
@@ -45,7 +65,12 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
         not_run = as_markdown(paper_blocks(table, [])).split("\n\n")
         reports[name] = report_blocks(name, runs, docs, page) if runs else not_run
     pair = [run for run in kept[2] if run.setting and run.setting[CONV] in ("relu", "gcu")]
-    return reports | {"widths": report_blocks("widths", pair, docs, page)}
+    at_best_rates = find_runs(docs / "results/narrow_best_rates")
+    return reports | {
+        "widths": report_blocks("widths", pair, docs, page),
+        "rates": [rates_table(find_runs(docs / "results/narrow_rates"))],
+        "best_rates": report_blocks("best_rates", at_best_rates, docs, page, select="model.lr"),
+    }
 
 
 def table_with(columns: list[str], blocks: list[str]) -> str:

@@ -37,7 +37,7 @@ def test_a_sweep_goes_on_from_kept_results(cli, tmp_path):
 
 @pytest.mark.slow
 def test_the_papers_page_is_what_the_kept_results_give(tmp_path):
-    plots = shutil.ignore_patterns("table*.png", "widths*.png")
+    plots = shutil.ignore_patterns("table*.png", "widths*.png", "best_rates*.png")
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=plots)
     page = (docs / "paper.md").read_text(encoding="utf-8")
     emptied, tables = re.subn(r"-->\n\n(\|.*\n)+", "-->\n", page)
@@ -56,6 +56,26 @@ def test_a_kept_run_followed_the_papers_recipe_in_full(file):
     assert recipe_of(result["setting"] | {"model.arch_args.width": None}) == recipe_of(table.recipe)
     assert (result["train_samples"], result["samples"]) == table.sizes
     assert len(column_of(file.parent, "val/acc")) == 25
+
+
+@pytest.mark.parametrize("activation", ["gcu", "relu"])
+def test_the_best_rate_was_chosen_inside_the_grid_on_another_seed_and_split(activation):
+    tried, kept = (
+        {
+            file.parent: json.loads(file.read_text())
+            for file in ROOT.glob(f"{folder}/{activation}-*/result.json")
+        }
+        for folder in ("docs/results/narrow_rates", "docs/results/narrow_best_rates")
+    )
+    scores = {result["lr"]: sum(column_of(run, "val/acc")[-5:]) for run, result in tried.items()}
+    best = max(scores, key=scores.get)
+    assert min(scores) < best < max(scores)
+    assert {(result["seed"], result["split"]) for result in tried.values()} == {(0, "val")}
+    assert sorted((result["seed"], result["lr"], result["split"]) for result in kept.values()) == [
+        (seed, best, "test") for seed in range(1, 6)
+    ]
+    sweep = yaml.safe_load((ROOT / "configs/sweeps/narrow_best_rates.yaml").read_text())
+    assert {"conv_activation": activation, "lr": best} in sweep["parameters"]["model"]["values"]
 
 
 @pytest.mark.parametrize("activation", ["gcu", "relu"])
