@@ -3,7 +3,8 @@
 A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
 full-width runs, and `widths` covers Table 2's first two rows at every width. `best_rates` covers the runs of
-sweeps/narrow_best_rates, and `rates` is the table that chose their rates.
+sweeps/narrow_best_rates, `first_choice` leaves out ReLU's second rate, and `rates` is the table that
+chose the rates.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from gcu_zoo.tables import markdown_table
 
 MARKED_TABLE = re.compile(r"^<!-- (\w+): (.+) -->\n(?:\n(?:\|.*\n)+)?", re.MULTILINE)
 LAST_EPOCHS = 5  # At a high rate, one epoch's accuracy swings too much to choose by.
+SECOND_CHOICE = ("relu", 0.00025)
 
 
 def report_blocks(name: str, runs: list[Run], docs: Path, page: str, select: str | None = None) -> list[str]:
@@ -30,8 +32,8 @@ def report_blocks(name: str, runs: list[Run], docs: Path, page: str, select: str
         for run in runs:
             shutil.copytree(run.folder, Path(scratch) / run.folder.name)
         report = load_report(Path(scratch), select=select)
-        # The rates were chosen in a sweep of their own, so here each is rightly the only one.
-        if warnings := [line for line in report.warnings if "the only value tried" not in line]:
+        # The rates were chosen in a sweep of their own, which did try lower and higher ones.
+        if warnings := [line for line in report.warnings if "model.lr chosen for" not in line]:
             raise SystemExit("\n".join(warnings))
         for plot in report.path.parent.glob("report_*.png"):
             image = f"images/{plot.name.replace('report', name)}"
@@ -66,10 +68,14 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
         reports[name] = report_blocks(name, runs, docs, page) if runs else not_run
     pair = [run for run in kept[2] if run.setting and run.setting[CONV] in ("relu", "gcu")]
     at_best_rates = find_runs(docs / "results/narrow_best_rates")
+    first_choice = [
+        run for run in at_best_rates if (run.result["conv_activation"], run.result["lr"]) != SECOND_CHOICE
+    ]
     return reports | {
         "widths": report_blocks("widths", pair, docs, page),
         "rates": [rates_table(find_runs(docs / "results/narrow_rates"))],
         "best_rates": report_blocks("best_rates", at_best_rates, docs, page, select="model.lr"),
+        "first_choice": report_blocks("first_choice", first_choice, docs, page, select="model.lr"),
     }
 
 

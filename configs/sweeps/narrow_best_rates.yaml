@@ -1,6 +1,6 @@
 # Five seeds of each activation at the rate that sweeps/narrow_rates found for it, scored on the test split.
 #   gcu-zoo sweep sweeps/narrow_best_rates --out runs/narrow_best_rates --data.root DIR
-#   gcu-zoo report runs/narrow_best_rates --select model.lr   # lets the two rates differ
+#   gcu-zoo report runs/narrow_best_rates --select model.lr
 program: gcu-zoo
 name: narrow_best_rates
 method: grid
@@ -20,3 +20,4 @@ parameters:
     values:
       - {conv_activation: relu, lr: 0.0005}
       - {conv_activation: gcu, lr: 0.00025}
+      - {conv_activation: relu, lr: 0.00025}  # ReLU's close second

@@ -71,11 +71,11 @@ def test_the_best_rate_was_chosen_inside_the_grid_on_another_seed_and_split(acti
     best = max(scores, key=scores.get)
     assert min(scores) < best < max(scores)
     assert {(result["seed"], result["split"]) for result in tried.values()} == {(0, "val")}
-    assert sorted((result["seed"], result["lr"], result["split"]) for result in kept.values()) == [
-        (seed, best, "test") for seed in range(1, 6)
-    ]
-    sweep = yaml.safe_load((ROOT / "configs/sweeps/narrow_best_rates.yaml").read_text())
-    assert {"conv_activation": activation, "lr": best} in sweep["parameters"]["model"]["values"]
+    sweep = yaml.safe_load((ROOT / "configs/sweeps/narrow_best_rates.yaml").read_text())["parameters"]
+    rates = [point["lr"] for point in sweep["model"]["values"] if point["conv_activation"] == activation]
+    assert rates[0] == best
+    assert {(result["lr"], result["split"]) for result in kept.values()} == {(rate, "test") for rate in rates}
+    assert {result["seed"] for result in kept.values()} == {1, 2, 3, 4, 5}
 
 
 @pytest.mark.parametrize("activation", ["gcu", "relu"])

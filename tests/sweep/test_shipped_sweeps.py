@@ -24,7 +24,7 @@ SWEEPS = {
     "paper_gradients": (3, 1, 10, []),
     "paper_width": (6, 5, 10, []),
     "narrow_rates": (10, 1, 10, []),
-    "narrow_best_rates": (2, 5, 10, []),
+    "narrow_best_rates": (3, 5, 10, []),
     "zoo_resnet20": (12, 1, 10, []),
 }
 
