@@ -95,7 +95,7 @@ class Classifier(LightningModule):
             pretrained: Start from timm's pretrained weights.
             weights: Start from a checkpoint or a published model.
             distil: Train converted weights towards the original's outputs, not towards the labels.
-            optimizer: adamw, sgd or rmsprop.
+            optimizer: adamw, muon, sgd or rmsprop.
             lr: The learning rate, at its peak.
             lr_decay: Divides the rate by (1 + lr_decay * step), as in the paper.
             schedule: constant, cosine or one_cycle.
@@ -103,7 +103,7 @@ class Classifier(LightningModule):
             freeze: Layers or parameters that never train, as name globs.
             freeze_epochs: Epochs at the start in which only the head trains.
             freeze_norm_statistics: Batch norm keeps the running statistics that it starts with.
-            momentum: null is 0.9 for sgd and adamw (its first beta), and 0 for rmsprop.
+            momentum: null is 0.9, or 0 for rmsprop. For adamw it is the first beta.
             weight_decay: On weights; not on biases, norm scales or activations' parameters.
             norm_weight_decay: On the scales of norm layers.
             label_smoothing: In the training loss only.

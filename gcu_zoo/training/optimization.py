@@ -10,9 +10,10 @@ from torch import nn
 
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.replacement.replace import activation_parameters
+from gcu_zoo.training.muon import ORTHOGONAL, Muon
 from gcu_zoo.training.rmsprop import RMSprop
 
-OPTIMIZERS = ("adamw", "rmsprop", "sgd")
+OPTIMIZERS = ("adamw", "muon", "rmsprop", "sgd")
 SCHEDULES = ("constant", "cosine", "one_cycle")
 LR_SCALE = "lr_scale"  # a parameter group's factor on the rate
 WARM_UP_FRACTION = 0.3
@@ -71,6 +72,8 @@ class Optimization:
         momentum = 0.9 if self.momentum is None else self.momentum
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, self.lr, momentum=momentum, nesterov=momentum > 0, foreach=True)
+        if self.optimizer == "muon":
+            return Muon(groups, self.lr, betas=(momentum, 0.999), foreach=True)
         return torch.optim.AdamW(groups, self.lr, betas=(momentum, 0.999), foreach=True)
 
     def _parameter_groups(self, network: nn.Module) -> list[dict[str, Any]]:
@@ -85,8 +88,12 @@ class Optimization:
                 norm_scales.append(parameter)
             else:
                 undecayed.append(parameter)
-        decays = (weights, self.weight_decay), (norm_scales, self.norm_weight_decay), (undecayed, 0.0)
-        return [{"params": parameters, "weight_decay": decay} for parameters, decay in decays if parameters]
+        groups: list[dict[str, Any]] = [
+            {"params": weights, "weight_decay": self.weight_decay, ORTHOGONAL: self.optimizer == "muon"},
+            {"params": norm_scales, "weight_decay": self.norm_weight_decay},
+            {"params": undecayed, "weight_decay": 0.0},
+        ]
+        return [group for group in groups if group["params"]]
 
 
 def _with_slower_backbone(

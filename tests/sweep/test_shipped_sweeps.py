@@ -14,18 +14,19 @@ from gcu_zoo.training.preflight import check_settings
 
 # Each sweep's settings, its seeds, the classes of its data, and flags that keep the check small and offline.
 SWEEPS = {
-    "activations": (3, 3, 0, []),
-    "learning_rates": (15, 3, 0, []),
-    "finetune": (3, 3, 2, ["--model.pretrained=false"]),
-    "transfer": (3, 3, 2, ["--model.pretrained=false"]),
-    "paper_table2": (6, 5, 10, []),
-    "paper_table3": (6, 5, 100, []),
-    "paper_table4": (7, 5, 10, ["--model.arch_args.width=0.1"]),
-    "paper_gradients": (3, 1, 10, []),
-    "paper_width": (6, 5, 10, []),
-    "narrow_rates": (10, 1, 10, []),
-    "narrow_best_rates": (3, 5, 10, []),
-    "zoo_resnet20": (12, 1, 10, []),
+    "activations": (3, range(3), 0, []),
+    "learning_rates": (15, range(3), 0, []),
+    "finetune": (3, range(3), 2, ["--model.pretrained=false"]),
+    "transfer": (3, range(3), 2, ["--model.pretrained=false"]),
+    "paper_table2": (6, range(5), 10, []),
+    "paper_table3": (6, range(5), 100, []),
+    "paper_table4": (7, range(5), 10, ["--model.arch_args.width=0.1"]),
+    "paper_gradients": (3, range(1), 10, []),
+    "paper_width": (6, range(5), 10, []),
+    "narrow_rates": (10, range(1), 10, []),
+    "narrow_best_rates": (3, range(1, 6), 10, []),  # Seed 0 chose its rates.
+    "zoo_resnet20": (12, range(1), 10, []),
+    "zoo_resnet20_muon": (4, range(1), 10, []),
 }
 
 
@@ -50,8 +51,7 @@ def test_settings(name, tmp_path):
     file = shipped_configs()[f"sweeps/{name}"]
     flags = flags + (class_folders(tmp_path / "data", classes) if classes else [])
     trials = plan_sweep(file, flags, tmp_path / "out", jobs=1).trials
-    start = 1 if name == "narrow_best_rates" else 0  # Seed 0 chose its rates.
-    assert [trial.seed - start for trial in trials] == [n for n in range(seeds) for _ in range(settings)]
+    assert [trial.seed for trial in trials] == [seed for seed in seeds for _ in range(settings)]
     assert len({trial.folder for trial in trials}) == len(trials)
     first = [trial.setting for trial in trials[:settings]]
 

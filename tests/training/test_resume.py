@@ -35,7 +35,7 @@ main(sys.argv[4:])
 """
 
 
-def break_off(folder, function, at, number):
+def break_off(folder, function, at, number, *flags):
     command = [
         sys.executable,
         "-c",
@@ -45,6 +45,7 @@ def break_off(folder, function, at, number):
         str(number),
         "fit",
         *RUN,
+        *flags,
         "--run_dir=a run",
     ]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
@@ -69,6 +70,14 @@ def test_a_killed_run_ends_as_an_unbroken_one(cli, tmp_path, function, at):
     assert (run / "run.json").read_text() == record
     assert os.listdir(run / "checkpoints") == ["last.ckpt"]  # noqa: PTH208
     assert_same_as_unbroken(cli, run)
+
+
+@pytest.mark.slow
+def test_muon_goes_on_with_its_momentum(cli, tmp_path):
+    flags = "--model.optimizer=muon", "--model.backbone_lr_scale=0.5"
+    assert break_off(tmp_path, "backward", 33, signal.SIGKILL, *flags).returncode == -signal.SIGKILL
+    assert cli("fit", "--ckpt_path", "a run/checkpoints/last.ckpt").code == 0
+    assert_same_as_unbroken(cli, tmp_path / "a run", *flags)
 
 
 @pytest.mark.slow

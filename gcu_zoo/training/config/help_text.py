@@ -16,7 +16,7 @@ COMMON_KEYS = {
     "model.sites": ("GLOBS", "replace only these sites, such as 'layer4.*'"),
     "model.pretrained": ("true", "start from timm's pretrained weights"),
     "model.weights": ("SOURCE", "a checkpoint or a published model"),
-    "model.optimizer": ("NAME", "adamw, sgd or rmsprop"),
+    "model.optimizer": ("NAME", "adamw, muon, sgd or rmsprop"),
     "model.lr": ("RATE", "the learning rate, at its peak"),
     "model.schedule": ("NAME", "constant, cosine or one_cycle"),
     "data.dataset": ("NAME", "digits, cifar10, ..., or folder for your own images"),
