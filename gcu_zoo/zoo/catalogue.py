@@ -9,11 +9,14 @@ from gcu_zoo.zoo.loading import list_pretrained, shipped_config
 
 
 def shipped_for(arch: str) -> list[str]:
-    """The shipped names of an architecture: those with GCU first, and then the most accurate first."""
+    """The shipped names of an architecture: those with GCU first, and then by name.
 
-    def rank(name: str) -> tuple[bool, float]:
-        config = shipped_config(name)
-        return config["model"]["conv_activation"] != "gcu", -config["metrics"].get("accuracy", 0)
+    Who names no weights gets the first that fit. Programs and saved `state_dict`s rely on which those are, so
+    a new name must sort after the released ones, even if it is more accurate.
+    """
+
+    def rank(name: str) -> tuple[bool, str]:
+        return shipped_config(name)["model"]["conv_activation"] != "gcu", name
 
     return sorted((name for name in list_pretrained() if family(name) == family(arch)), key=rank)
 

@@ -24,7 +24,7 @@ def register_with_timm() -> None:
     """Add the shipped models to timm, for `timm.create_model` and the libraries that call it.
 
     `efficientnet_b0.gcu_in1k` becomes `gcu_efficientnet_b0.gcu_in1k`. Without a tag, a name means the
-    architecture's most accurate weights with GCU. Calling this again does nothing.
+    architecture's first weights with GCU. Calling this again does nothing.
     """
     from timm.models import generate_default_cfgs, is_model, register_model
 

@@ -42,7 +42,13 @@ def test_timm_lists_the_shipped_models(recwarn):
     register_with_timm()
     assert set(timm.list_models("gcu_*", pretrained=True)) == {f"gcu_{name}" for name in list_pretrained()}
     assert {"gcu_compact_cnn", "gcu_resnet20"} <= set(timm.list_models("gcu_*"))
-    assert timm.models.get_pretrained_cfg("gcu_compact_cnn").tag == "gcu_cifar10"
+    # As released: newer weights must not take over a name without a tag.
+    for arch, tag in {
+        "compact_cnn": "gcu_cifar10",
+        "resnet20": "gcu_cifar10",
+        "efficientnet_b0": "gcu_in1k",
+    }.items():
+        assert timm.models.get_pretrained_cfg(f"gcu_{arch}").tag == tag
     assert list_models() == architectures and not recwarn
 
 
