@@ -20,6 +20,7 @@ def summary(metrics: Mapping[str, Any]) -> str:
         parts = [f"{accuracy_text(metrics)} top-1 on {metrics['samples']:,} scoring photos"]
     else:
         parts = [f"{accuracy_text(metrics)} {metrics['split']} accuracy on {metrics['dataset']}"]
-    return ", ".join(
-        parts + [f"{metrics[key]:,} {key}" for key in ("parameters", "epochs") if key in metrics]
-    )
+    for key in ("parameters", "epochs"):
+        if key in metrics:
+            parts.append(f"{metrics[key]:,} {key.removesuffix('s') if metrics[key] == 1 else key}")
+    return ", ".join(parts)

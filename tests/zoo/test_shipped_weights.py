@@ -62,6 +62,11 @@ def test_the_listed_accuracy_is_the_files_wherever_it_is_shown(name, cli):
         assert any(all(part in line for part in (name, *figures)) for line in text.splitlines())
 
 
+def test_the_list_counts_epochs_in_plain_english(cli):
+    listed = cli("list", "weights").out
+    assert "parameters, 1 epoch\n" in listed and "parameters, 25 epochs\n" in listed
+
+
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_card_names_its_licence_and_a_backbone_follows_its_base(name):
     config, card = (
