@@ -6,7 +6,7 @@ model:
   match: true
   optimizer: muon
   lr: 0.01
-  weight_decay: 0.135  # 0.4 in the tries of 4 epochs, times √(4 ÷ 35)
+  weight_decay: 0.18  # 0.4 in the tries of 4 epochs, times √(4 ÷ 20)
   schedule: one_cycle
   label_smoothing: 0.1
 data:
@@ -14,5 +14,5 @@ data:
   batch_size: 128
   augment: crop_flip
 trainer:
-  max_epochs: 35
+  max_epochs: 20
   limit_val_batches: 0  # `val` would be the test split, which is scored once, at the end

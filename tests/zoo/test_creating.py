@@ -16,10 +16,12 @@ from gcu_zoo.zoo.loading import shipped_config
         ({}, "compact_cnn.relu_cifar10"),
         ({"conv_activation": "GCU", "dense_activation": "relu", "width": 1}, "compact_cnn.gcu_cifar10"),
         ({"conv_activation": "gcu", "sites": "act*"}, "compact_cnn.gcu_cifar10"),
+        ({}, "resnet20.relu_cifar10"),  # as released, though a newer one fits too
+        ({"conv_activation": "gcu", "match": True}, "resnet20.gcu_muon_cifar10"),
     ],
 )
 def test_it_finds_the_weights_that_fit(arguments, name):
-    model = create_model("compact_cnn", pretrained=True, **arguments)
+    model = create_model(name.partition(".")[0], pretrained=True, **arguments)
     assert model.training
     torch.testing.assert_close(model.state_dict(), load_pretrained(name).state_dict(), rtol=0, atol=0)
 
