@@ -74,8 +74,8 @@ def test_the_best_rate_was_chosen_inside_the_grid_on_another_seed_and_split(acti
     sweep = yaml.safe_load((ROOT / "configs/sweeps/narrow_best_rates.yaml").read_text())["parameters"]
     rates = [point["lr"] for point in sweep["model"]["values"] if point["conv_activation"] == activation]
     assert rates[0] == best
-    assert {(result["lr"], result["split"]) for result in kept.values()} == {(rate, "test") for rate in rates}
-    assert {result["seed"] for result in kept.values()} == {1, 2, 3, 4, 5}
+    runs = sorted((result["lr"], result["seed"], result["split"]) for result in kept.values())
+    assert runs == [(rate, seed, "test") for rate in sorted(rates) for seed in range(1, 6)]
 
 
 @pytest.mark.parametrize("activation", ["gcu", "relu"])
