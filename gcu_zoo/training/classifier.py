@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 import math
+import warnings
 from dataclasses import asdict, fields
 from functools import partial
 from typing import Any
@@ -200,6 +201,13 @@ class Classifier(LightningModule):
 
     def on_train_start(self) -> None:
         self._schedule.start(self.trainer, self.optimization, self.configure_optimizers())
+        frozen, epochs = self.hparams["freeze_epochs"], self.trainer.max_epochs or 0
+        if 0 < epochs <= frozen and self.trainer.is_global_zero:
+            warnings.warn(
+                f"only the head trains in this run: model.freeze_epochs is {frozen}, and trainer.max_epochs"
+                f" {epochs}. Lower the first to fine-tune the backbone too.",
+                stacklevel=1,
+            )
         if self.original and not self.global_step:
             batches = (
                 self.normalise(images.to(self.device)) for images, _ in self.trainer.train_dataloader or ()

@@ -87,7 +87,7 @@ def test_fit_converts_trained_weights_before_its_first_step(cli, tmp_path, train
     assert "original" not in checkpoint_of(tmp_path / "run")["gcu_zoo"]
 
 
-def test_the_head_trains_first_and_the_backbone_then_more_slowly(cli, tmp_path, trained):
+def test_the_head_trains_first_and_the_backbone_then_more_slowly(cli, tmp_path, trained, recwarn):
     steps = (
         "--trainer.limit_train_batches=1",
         "--model.lr=0.01",
@@ -111,7 +111,10 @@ def test_the_head_trains_first_and_the_backbone_then_more_slowly(cli, tmp_path, 
     )
     assert {key for key, step in moved().items() if step} == {"head.weight", "head.bias"}
     assert moved()["head.bias"] == pytest.approx(0.01, rel=0.01)  # Adam's first step is the rate
+    assert any("only the head trains" in str(warning.message) for warning in recwarn)
+    recwarn.clear()
     assert cli("fit", "--ckpt_path=run", "--trainer.max_epochs=2").code == 0
+    assert not any("only the head trains" in str(warning.message) for warning in recwarn)
     assert moved()["conv1.weight"] == pytest.approx(0.001, rel=0.01)
     assert moved()["bn1.running_mean"] == 0
     assert column_of(tmp_path / "run", "lr") == [0.01, 0.01]
