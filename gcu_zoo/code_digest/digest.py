@@ -97,8 +97,10 @@ class _Describer:
         self._described: dict[int, tuple[object, str]] = {}  # it keeps each object, so that no id is reused
 
     def describe(self, value: Any) -> str:
-        if isinstance(value, PurePath) or isinstance(value, str) and PurePath(value).is_absolute():
+        if isinstance(value, PurePath | str) and PurePath(value).is_absolute():
             return repr(PurePath(value).name)  # a setting is the same on every machine
+        if isinstance(value, PurePath):
+            return repr(value.as_posix())
         if isinstance(value, str):
             self.source.strings.add(value)
         if value is None or isinstance(value, str | bytes | int | float | complex):

@@ -256,3 +256,11 @@ def test_only_the_arguments_that_a_script_reads_count(load):
         load("", script.format(*a), how="cell") for a in [(1, 0), (1, 1), (2, 0)]
     )
     assert changed(first, other_seed) == set() and changed(first, other_slope) == {"wave"}
+
+
+def test_a_relative_path_counts_whole_and_an_absolute_one_by_its_name(load):
+    cell = "import pathlib\nTERMS = pathlib.Path({!r})\ndef bend(x): return x * float(TERMS.read_text())\n"
+    first, second, here, there = (
+        load("", cell.format(path), how="cell") for path in ("v1/terms", "v2/terms", "/a/terms", "/b/terms")
+    )
+    assert changed(first, second) == {"wave"} and changed(here, there) == set()
