@@ -2,9 +2,9 @@
 
 A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
-full-width runs, and `widths` covers Table 2's first two rows at every width. `best_rates` covers the runs of
-sweeps/narrow_best_rates, `first_choice` leaves out ReLU's second rate, and `rates` is the table that
-chose the rates.
+full-width runs, and `against_gcuN` compares its Swish and Mish rows with GCU. `widths` covers Table 2's first
+two rows at every width. `best_rates` covers the runs of sweeps/narrow_best_rates, `first_choice` leaves out
+ReLU's second rate, and `rates` is the table that chose the rates.
 """
 
 import argparse
@@ -26,12 +26,14 @@ LAST_EPOCHS = 5  # At a high rate, one epoch's accuracy swings too much to choos
 SECOND_CHOICE = ("relu", 0.00025)
 
 
-def report_blocks(name: str, runs: list[Run], docs: Path, page: str, select: str | None = None) -> list[str]:
+def report_blocks(
+    name: str, runs: list[Run], docs: Path, page: str, select: str | None = None, baseline: str | None = None
+) -> list[str]:
     """Also copies the plots that the page shows into docs/images."""
     with tempfile.TemporaryDirectory() as scratch:
         for run in runs:
             shutil.copytree(run.folder, Path(scratch) / run.folder.name)
-        report = load_report(Path(scratch), select=select)
+        report = load_report(Path(scratch), select=select, baseline=baseline)
         # The rates were chosen in a sweep of their own, which did try lower and higher ones.
         if warnings := [line for line in report.warnings if "model.lr chosen for" not in line]:
             raise SystemExit("\n".join(warnings))
@@ -66,6 +68,9 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
         runs = [run for run in kept[table.number] if "model.arch_args.width" not in (run.setting or {})]
         not_run = as_markdown(paper_blocks(table, [])).split("\n\n")
         reports[name] = report_blocks(name, runs, docs, page) if runs else not_run
+        if rivals := [run for run in runs if run.result["conv_activation"] in ("gcu", "swish", "mish")]:
+            name = f"against_gcu{table.number}"
+            reports[name] = report_blocks(name, rivals, docs, page, baseline="gcu")
     pair = [run for run in kept[2] if run.setting and run.setting[CONV] in ("relu", "gcu")]
     at_best_rates = find_runs(docs / "results/narrow_best_rates")
     first_choice = [
