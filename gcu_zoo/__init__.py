@@ -11,15 +11,15 @@ except PackageNotFoundError:  # torch.hub imports a checkout without installing 
 
 if TYPE_CHECKING:
     from gcu_zoo.activations import *  # noqa: F403
+    from gcu_zoo.comparing.compare import compare as compare
+    from gcu_zoo.convert.conversion import Conversion as Conversion
     from gcu_zoo.data.registry import register_dataset as register_dataset
     from gcu_zoo.errors import InputError as InputError
     from gcu_zoo.models import list_models as list_models
     from gcu_zoo.models import register_model as register_model
-    from gcu_zoo.replacement import *  # noqa: F403
-    from gcu_zoo.replacement.conversion import Conversion as Conversion
+    from gcu_zoo.replace import *  # noqa: F403
     from gcu_zoo.report.writing import Report as Report
     from gcu_zoo.report.writing import load_report as load_report
-    from gcu_zoo.sweep.comparing.compare import compare as compare
     from gcu_zoo.training.callbacks.feature_maps import FeatureMaps as FeatureMaps
     from gcu_zoo.training.callbacks.gradient_rms import GradientRMS as GradientRMS
     from gcu_zoo.training.classifier import Classifier as Classifier
@@ -39,7 +39,7 @@ else:
         "activations": "GCU gcu create_activation list_activations register_activation Cubic cubic SQU squ"
         " NCU ncu SSU ssu DSU dsu ASU asu relu leaky_relu swish silu mish sigmoid tanh gelu"
         " LearnableGCU learnable_gcu Sin sin Snake snake prelu elu selu softplus hardswish",
-        "replacement": "Site find_sites replace_activations",
+        "replace": "Site find_sites replace_activations",
         "models": "list_models register_model",
         "zoo": "list_pretrained load_pretrained publish",
         "zoo.creating": "create_model",
@@ -50,9 +50,9 @@ else:
         "training.callbacks.feature_maps": "FeatureMaps",
         "training.fit": "fit",
         "training.convert_activations": "convert_activations",
-        "replacement.conversion": "Conversion",
+        "convert.conversion": "Conversion",
         "data.registry": "register_dataset",
-        "sweep.comparing.compare": "compare",
+        "comparing.compare": "compare",
         "report.writing": "Report load_report",
     }
     _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

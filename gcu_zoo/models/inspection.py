@@ -9,10 +9,10 @@ from torch import nn
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.models.registry import create_model, model_name, native_calls
-from gcu_zoo.replacement.gradients import initial_gradients
-from gcu_zoo.replacement.inspection import gradient_report, site_table
-from gcu_zoo.replacement.replace import Request
-from gcu_zoo.replacement.trace import KINDS, native_size
+from gcu_zoo.replace.gradients import initial_gradients
+from gcu_zoo.replace.inspection import gradient_report, site_table
+from gcu_zoo.replace.replace import Request
+from gcu_zoo.replace.trace import KINDS, native_size
 
 _BATCH_PIXELS = 2**15
 _MAX_GRADIENT_SIZE = 1024

@@ -16,9 +16,9 @@ from gcu_zoo.models.building import check_num_classes
 from gcu_zoo.models.compact_cnn import CompactCNN
 from gcu_zoo.models.resnet import CifarResNet
 from gcu_zoo.models.vgg import VGG16
-from gcu_zoo.replacement.replace import Request, carry_out
-from gcu_zoo.replacement.selection import Sites
-from gcu_zoo.replacement.trace import Call, TraceError, blank_images, trace
+from gcu_zoo.replace.replace import Request, carry_out
+from gcu_zoo.replace.selection import Sites
+from gcu_zoo.replace.trace import Call, TraceError, blank_images, trace
 
 MAX_IMAGE_SIZE = 4096
 Triple = tuple[float, float, float]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.replacement.copies import private_randomness
+from gcu_zoo.replace.copies import private_randomness
 
 PREFIX = "timm/"
 REGISTERED_PREFIX = "gcu_"  # of the shipped models in timm's registry, which are none of timm's architectures

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from gcu_zoo.data.decoding import read_image, square_pixels
 from gcu_zoo.errors import InputError
-from gcu_zoo.replacement.feature_maps import COLOURS, capture_feature_maps
+from gcu_zoo.replace.feature_maps import COLOURS, capture_feature_maps
 from gcu_zoo.zoo.loading import build_model, read_weights
 from gcu_zoo.zoo.weight_format import Weights
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from gcu_zoo.compat.torch_internals import BatchNorm
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.replacement.selection import matches_name
+from gcu_zoo.replace.selection import matches_name
 
 
 def freeze_parameters(network: nn.Module, patterns: list[str]) -> None:

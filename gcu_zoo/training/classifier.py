@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from gcu_zoo.compat.torch_internals import tree_leaves
+from gcu_zoo.convert.distillation import Teacher
 from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
-from gcu_zoo.replacement.distillation import Teacher
-from gcu_zoo.replacement.selection import parse_sites
+from gcu_zoo.replace.selection import parse_sites
 from gcu_zoo.runs.checkpoint import about
 from gcu_zoo.scores import IGNORED_LABEL, ScoreCounter, Scores
 from gcu_zoo.training.backbone import Backbone, freeze_norm_statistics, freeze_parameters

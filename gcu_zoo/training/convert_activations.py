@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gcu_zoo.convert.calibration import stored_batches
+from gcu_zoo.convert.conversion import Conversion, closeness, fit_to_original, undisturbed, working_copy
+from gcu_zoo.convert.distillation import distillation_lr
 from gcu_zoo.errors import InputError
 from gcu_zoo.models.registry import native_calls
-from gcu_zoo.replacement.calibration import stored_batches
-from gcu_zoo.replacement.conversion import Conversion, closeness, fit_to_original, undisturbed, working_copy
-from gcu_zoo.replacement.copies import placement
-from gcu_zoo.replacement.distillation import distillation_lr
-from gcu_zoo.replacement.installing import install
-from gcu_zoo.replacement.replace import inside_wrappers, prepare
-from gcu_zoo.replacement.request import Choice, Request
-from gcu_zoo.replacement.selection import Sites
-from gcu_zoo.replacement.trace import Call, trace
+from gcu_zoo.replace.copies import placement
+from gcu_zoo.replace.installing import install
+from gcu_zoo.replace.replace import inside_wrappers, prepare
+from gcu_zoo.replace.request import Choice, Request
+from gcu_zoo.replace.selection import Sites
+from gcu_zoo.replace.trace import Call, trace
 
 
 def convert_activations(

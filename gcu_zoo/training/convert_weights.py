@@ -8,6 +8,8 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 
 from gcu_zoo.code_digest.entries import ACTIVATION_CODE
+from gcu_zoo.convert.conversion import Conversion
+from gcu_zoo.convert.distillation import distillation_lr
 from gcu_zoo.data.framing import parse_pixel_range
 from gcu_zoo.data.registry import dataset_name
 from gcu_zoo.data.unlabelled import UNLABELLED
@@ -15,8 +17,6 @@ from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import create_model, model_name
-from gcu_zoo.replacement.conversion import Conversion
-from gcu_zoo.replacement.distillation import distillation_lr
 from gcu_zoo.runs.result import DIVERGED
 from gcu_zoo.training.assembly import assemble, quiet_lightning
 from gcu_zoo.training.config.description import RunDescription

@@ -11,11 +11,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
 
 from gcu_zoo.compat.torch_internals import tree_leaves, tree_map_only
-from gcu_zoo.replacement.batch_inputs import as_batches, has_rows, inputs_of
-from gcu_zoo.replacement.calibration import StoredBatches
-from gcu_zoo.replacement.copies import placement
-from gcu_zoo.replacement.distillation import Teacher
-from gcu_zoo.replacement.trace import Call
+from gcu_zoo.convert.batch_inputs import as_batches, has_rows, inputs_of
+from gcu_zoo.convert.calibration import StoredBatches
+from gcu_zoo.convert.distillation import Teacher
+from gcu_zoo.replace.copies import placement
+from gcu_zoo.replace.trace import Call
 from gcu_zoo.training.assembly import quiet_lightning
 from gcu_zoo.training.optimization import Optimization
 from gcu_zoo.training.schedule import Schedule

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from gcu_zoo.replacement.gradients import explosion_warning, initial_gradients
+from gcu_zoo.replace.gradients import explosion_warning, initial_gradients
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.network import UNTOUCHED, activation_choice, create_network

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.replacement.copies import light_copy
-from gcu_zoo.replacement.trace import native_size
+from gcu_zoo.replace.copies import light_copy
+from gcu_zoo.replace.trace import native_size
 
 
 def fastest_memory_format(

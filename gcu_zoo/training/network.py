@@ -11,7 +11,7 @@ from gcu_zoo.activations.registry import NATIVE, activation_name
 from gcu_zoo.compat.torch_internals import BatchNorm
 from gcu_zoo.errors import InputError
 from gcu_zoo.models import create_model
-from gcu_zoo.replacement.selection import parse_sites
+from gcu_zoo.replace.selection import parse_sites
 
 ModelConfig = Mapping[str, Any]
 UNTOUCHED: ModelConfig = {

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.replacement.replace import activation_parameters
+from gcu_zoo.replace.replace import activation_parameters
 from gcu_zoo.training.muon import ORTHOGONAL, Muon
 from gcu_zoo.training.rmsprop import RMSprop
 

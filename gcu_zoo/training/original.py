@@ -9,12 +9,12 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from gcu_zoo.convert.calibration import stored_batches
+from gcu_zoo.convert.conversion import Conversion, fit_to_original, undisturbed, working_copy
+from gcu_zoo.convert.distillation import Teacher
 from gcu_zoo.models.registry import native_calls
-from gcu_zoo.replacement.calibration import stored_batches
-from gcu_zoo.replacement.conversion import Conversion, fit_to_original, undisturbed, working_copy
-from gcu_zoo.replacement.copies import placement
-from gcu_zoo.replacement.distillation import Teacher
-from gcu_zoo.replacement.trace import Call
+from gcu_zoo.replace.copies import placement
+from gcu_zoo.replace.trace import Call
 from gcu_zoo.training.network import ModelConfig, activation_choice, create_network
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gcu_zoo.compat.lightning_internals import syncs_batch_norm
 from gcu_zoo.models.registry import model_name
-from gcu_zoo.replacement.norm_scale import parse_norm_scale
+from gcu_zoo.replace.norm_scale import parse_norm_scale
 from gcu_zoo.runs.setting import GLOBAL_BATCH, NORM_BATCH, norm_batch_size, setting_of
 from gcu_zoo.training.assembly import Assembly
 from gcu_zoo.training.classifier import Classifier

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gcu_zoo.errors import InputError
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import input_normalisation, model_name, replace_at_native_size
-from gcu_zoo.replacement.replace import Request
+from gcu_zoo.replace.replace import Request
 from gcu_zoo.training.network import UNTOUCHED, ModelConfig, activation_choice, create_network, head_keys
 from gcu_zoo.training.original import Original
 from gcu_zoo.zoo import Weights, read_weights

@@ -9,7 +9,7 @@ import torch
 from gcu_zoo.activations.registry import NATIVE
 from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
-from gcu_zoo.replacement.selection import parse_sites
+from gcu_zoo.replace.selection import parse_sites
 from gcu_zoo.runs.checkpoint import Checkpoint
 from gcu_zoo.runs.folder import RunFolder
 from gcu_zoo.runs.result import FINISHED

@@ -11,7 +11,7 @@ from torch import nn
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.models import registry, timm_models
-from gcu_zoo.replacement.replace import find_sites
+from gcu_zoo.replace.replace import find_sites
 from gcu_zoo.zoo.base_model import BaseModel
 from gcu_zoo.zoo.catalogue import shipped_for, untrained
 from gcu_zoo.zoo.loading import build_model, read_shipped, shipped_config

@@ -6,7 +6,7 @@ from torch import nn
 
 from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.errors import InputError
-from gcu_zoo.replacement.trace import native_size
+from gcu_zoo.replace.trace import native_size
 
 _CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
 # These describe timm's own weights for the architecture.

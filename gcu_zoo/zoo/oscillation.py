@@ -11,7 +11,7 @@ from gcu_zoo.activations.growing_cosine import GCU
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.errors import InputError
 from gcu_zoo.hardware import prediction_device
-from gcu_zoo.replacement.matching import watching_inputs
+from gcu_zoo.replace.matching import watching_inputs
 from gcu_zoo.tables import text_table
 from gcu_zoo.zoo.prediction import Failure, find_images, predict
 

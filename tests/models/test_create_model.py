@@ -7,7 +7,7 @@ from torch import nn
 
 from gcu_zoo import GCU, InputError, create_model, list_models, register_model, replace_activations
 from gcu_zoo.models.registry import input_normalisation, model_name
-from gcu_zoo.replacement.trace import activation_modules
+from gcu_zoo.replace.trace import activation_modules
 
 
 def count_gcu(model):

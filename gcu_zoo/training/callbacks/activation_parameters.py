@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from gcu_zoo.replacement.replace import activation_parameters
+from gcu_zoo.replace.replace import activation_parameters
 
 
 def activation_scalars(network: nn.Module) -> dict[str, float]:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from gcu_zoo.compat.torch_internals import tree_leaves
 from gcu_zoo.errors import InputError
-from gcu_zoo.replacement.copies import placement
-from gcu_zoo.replacement.feature_maps import capture_feature_maps, draw_feature_maps
-from gcu_zoo.replacement.trace import TraceError
+from gcu_zoo.replace.copies import placement
+from gcu_zoo.replace.feature_maps import capture_feature_maps, draw_feature_maps
+from gcu_zoo.replace.trace import TraceError
 from gcu_zoo.runs.folder import FEATURES_FOLDER
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData

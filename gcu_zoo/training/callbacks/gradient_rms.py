@@ -14,8 +14,8 @@ from torch import nn
 from gcu_zoo.compat.torch_internals import Convolution, unscales_in_its_step
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_figure
-from gcu_zoo.replacement.feature_maps import evenly_spaced
-from gcu_zoo.replacement.selection import parse_sites, select
+from gcu_zoo.replace.feature_maps import evenly_spaced
+from gcu_zoo.replace.selection import parse_sites, select
 from gcu_zoo.runs.folder import GRADIENT_PICTURE
 from gcu_zoo.training.callbacks.activation_parameters import activation_scalars
 from gcu_zoo.training.classifier import Classifier

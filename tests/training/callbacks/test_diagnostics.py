@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from wandb_mock import WandbMock
 
 import gcu_zoo
-from gcu_zoo.replacement.feature_maps import capture_feature_maps, draw_feature_maps
+from gcu_zoo.replace.feature_maps import capture_feature_maps, draw_feature_maps
 
 
 class UsersModule(LightningModule):

@@ -1,0 +1,112 @@
+"""What a worker needs to run a trial as the caller would, even on another machine."""
+
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from gcu_zoo.comparing.trial import PlannedTrial, Trial, run_trial
+from gcu_zoo.errors import InputError
+
+MAX_RETURNED_BYTES = 256 * 2**20
+# The key is left out: a worker on another machine logs in by itself.
+_WANDB_VARIABLES = "WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_RUN_GROUP", "WANDB_TAGS"
+# For each registry: its table, and the function that gives a user's entry, or None for a built-in one.
+_REGISTRIES = {
+    "gcu_zoo.activations.registry": ("_ACTIVATIONS", "registered_source"),
+    "gcu_zoo.models.registry": ("_MODELS", "registered_factory"),
+}
+
+
+@dataclass(frozen=True)
+class Returned:
+    """A trial that has ended. A worker that can't reach the caller's disk sends the files too."""
+
+    folder: Path
+    files: dict[str, bytes] | None = None
+    note: str = ""
+    lost_to: BaseException | None = None  # what became of its worker, if that died
+
+
+@dataclass(frozen=True)
+class Worker:
+    train: Callable[[Trial], Any]
+    needed: Sequence[str]
+    marker: Path  # A worker that sees this file shares the caller's disk.
+    registered: dict[str, dict[str, Any]]
+    environment: dict[str, str]
+
+    def __call__(self, planned: PlannedTrial) -> Returned:
+        os.environ.update(self.environment)
+        # A worker may have served an earlier call, whose entries `register_activation` would not overwrite.
+        for module, entries in self.registered.items():
+            getattr(import_module(module), _REGISTRIES[module][0]).update(entries)
+        group = self.marker.parent.name
+        if self.marker.exists():
+            run_trial(self.train, planned, self.needed, group)
+            return Returned(planned.folder)
+        scratch = Path(tempfile.mkdtemp(prefix="gcu-zoo-")) / planned.folder.name
+        run_trial(self.train, replace(planned, folder=scratch), self.needed, group)
+        return _sent_back(scratch, planned.folder)
+
+
+@contextmanager
+def worker_for(train: Callable[[Trial], Any], needed: Sequence[str], root: Path) -> Iterator[Worker]:
+    registered = {}
+    for name, (table, users_entry) in _REGISTRIES.items():
+        if module := sys.modules.get(name):  # Nothing is registered in a module that was never imported.
+            entries = getattr(module, table).items()
+            if own := {key: entry for key, entry in entries if getattr(module, users_entry)(key)}:
+                registered[name] = own
+    environment = {name: os.environ[name] for name in _WANDB_VARIABLES if name in os.environ}
+    for left_by_a_kill in root.glob(".caller-*"):
+        left_by_a_kill.unlink()
+    marker = root / f".caller-{uuid.uuid4().hex}"
+    marker.touch()
+    try:
+        yield Worker(train, needed, marker, registered, environment)
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def packed(worker: Worker, trials: Sequence[PlannedTrial]) -> bytes:
+    """The pickling is done here, because joblib's Dask backend would wait for ever where it fails."""
+    try:
+        return cloudpickle.dumps((worker, trials))
+    except Exception as error:
+        raise InputError(
+            f"train or an activation uses something that can't be sent to a worker ({error}). "
+            "Create it inside train, or use jobs=1."
+        ) from error
+
+
+def run_packed(folder: str, content: bytes) -> Returned:
+    try:
+        worker, (trial,) = cloudpickle.loads(content)
+    except Exception as error:
+        raise InputError(
+            f"a worker can't load the trial {Path(folder).name} ({type(error).__name__}: {error}). "
+            "Workers need every module that train imports."
+        ) from error
+    return worker(trial)
+
+
+def _sent_back(scratch: Path, folder: Path) -> Returned:
+    """The smallest files first, so that the result always travels."""
+    paths = [path for path in scratch.rglob("*") if path.is_file() and not path.is_symlink()]
+    files, room = dict[str, bytes](), MAX_RETURNED_BYTES
+    for path in sorted(paths, key=lambda path: path.stat().st_size):
+        if (room := room - path.stat().st_size) < 0:
+            return Returned(folder, files, f"its largest files stay on the worker, in {scratch}")
+        files[path.relative_to(scratch).as_posix()] = path.read_bytes()
+    shutil.rmtree(scratch.parent, ignore_errors=True)
+    return Returned(folder, files)

@@ -1,0 +1,1 @@
+"""Fitting a replacement to a trained network."""

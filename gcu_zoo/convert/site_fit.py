@@ -1,0 +1,165 @@
+"""Match each channel of each site of a trained network, on a histogram of its real inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gcu_zoo.activations.matched import Matched
+from gcu_zoo.convert.batch_inputs import run_on
+from gcu_zoo.convert.calibration import StoredBatches
+from gcu_zoo.replace.curve_fit import POINTS, normal_weights
+from gcu_zoo.replace.matching import curve_grids, site_function, watched_copy, watching_inputs
+from gcu_zoo.replace.trace import Call
+
+_INPUTS_FOR_MOMENTS, _INPUTS_FOR_FIRST_MATCH, _INPUTS_FOR_SECOND_MATCH = 64, 192, 512
+_VALUES_AT_ONCE = 2**18  # A site with more than this in one pass is sampled.
+_LEAST_SPREAD = 0.05  # as a share of the site's typical one. A dead channel would get a huge a.
+_SENSITIVITY_SHARE = 0.75  # of a point's weight. The rest is how often the input lies there.
+_TAIL_SHARE, _TAIL_SPREAD = 0.0005, 2.0  # This keeps the fit sane a little beyond the inputs that were seen.
+
+
+def match_to_real_inputs(
+    original: nn.Module,
+    calls: list[Call],
+    replacements: Mapping[Call, Matched],
+    batches: StoredBatches,
+    converted: nn.Module | None = None,
+) -> None:
+    """Fit the constants of `replacements`, so that they give what `original` gives at their sites.
+
+    With `converted`, which holds them, they are fitted on its inputs, which carry the earlier sites' errors.
+    """
+    histograms = _histograms(original, calls, replacements, batches, converted)
+    grids = curve_grids(replacements)
+    for call, histogram in histograms.items():
+        replacements[call].matched_constants[:] = grids[call.kind].fit(
+            histogram.mean, histogram.std, *histogram.weights_and_targets()
+        )
+
+
+@torch.no_grad()
+def explained_variance(
+    original: nn.Module, calls: list[Call], replacements: Mapping[Call, Matched], batches: StoredBatches
+) -> dict[Call, float]:
+    """The share of each old activation's variance that the new one reproduces, on the original's inputs."""
+    errors = dict.fromkeys(replacements, 0.0)
+    outputs = {call: _Moments() for call in replacements}
+
+    def compare(call: Call, x: Tensor, y: Tensor) -> None:
+        errors[call] += float(_table(replacements[call](x) - y, call).square().sum())
+        outputs[call].add(_table(y, call))
+
+    twin = watched_copy(original, calls, replacements, compare)
+    for inputs in batches.in_pieces():
+        run_on(twin, inputs)
+    variances = {call: float(moments.variance().sum()) * moments.count for call, moments in outputs.items()}
+    return {call: 1 - errors[call] / max(variances[call], 1e-12) for call in replacements}
+
+
+class _Moments:
+    def __init__(self) -> None:
+        self.count = 0
+        self._sum = self._squares = torch.zeros(1, dtype=torch.float64)
+
+    def add(self, table: Tensor) -> None:
+        table = table.double()
+        self.count += len(table)
+        self._sum, self._squares = self._sum + table.sum(0), self._squares + table.square().sum(0)
+
+    def mean(self) -> Tensor:
+        return self._sum / max(self.count, 1)
+
+    def variance(self) -> Tensor:
+        return (self._squares / max(self.count, 1) - self.mean().square()).clamp(min=0)
+
+
+class _Histogram:
+    """How often each channel's input lies at each of POINTS, and how much the network's output cares."""
+
+    def __init__(self, call: Call, original: nn.Module, moments: _Moments) -> None:
+        self._call, channels = call, call.channels or 1
+        self._old = site_function(call.activation(original), call)
+        self.mean, std = moments.mean().float().expand(channels), moments.variance().sqrt().float()
+        self.std = std.clamp(min=max(_LEAST_SPREAD * float(std.mean()), 1e-3)).expand(channels)
+        # Each holds sums of weights, and of weight times how far the target lies from the old activation.
+        self._counts, self._sensitivity = torch.zeros(2, 2, channels, len(POINTS))
+
+    def add(self, x: Tensor, y: Tensor, ours: Tensor | None) -> None:
+        """`x` and `y` are the original's. `ours` is the table of the converted network's inputs."""
+        inputs = _table(x, self._call)
+        offsets = None
+        if ours is not None and ours.shape == inputs.shape:
+            inputs, offsets = ours, (self._old(inputs) - self._old(ours.clone())).nan_to_num().T
+        steps = ((inputs - self.mean) / self.std - POINTS[0]) / (POINTS[1] - POINTS[0])
+        bins = steps.nan_to_num_().round_().clamp_(0, len(POINTS) - 1).long().T
+
+        def add_to(sums: Tensor, weights: Tensor) -> None:
+            sums[0].scatter_add_(1, bins, weights)
+            if offsets is not None:
+                sums[1].scatter_add_(1, bins, weights * offsets)
+
+        add_to(self._counts, torch.ones(()).expand(bins.shape))
+        y.requires_grad_().register_hook(
+            lambda gradient: add_to(self._sensitivity, _table(gradient, self._call).nan_to_num().square().T)
+        )
+
+    def weights_and_targets(self) -> tuple[Tensor, Tensor]:
+        counts, sensitivity = (
+            sums / sums[0].sum(1, keepdim=True).clamp(min=1e-30) for sums in (self._counts, self._sensitivity)
+        )
+        weights, offsets = counts.lerp(sensitivity, _SENSITIVITY_SHARE)
+        weights = weights + _TAIL_SHARE * normal_weights(_TAIL_SPREAD)
+        return weights, self._old(self.mean + self.std * POINTS[:, None]).T + offsets / weights
+
+
+def _histograms(
+    original: nn.Module,
+    calls: list[Call],
+    watched: Mapping[Call, Matched],
+    batches: StoredBatches,
+    converted: nn.Module | None,
+) -> dict[Call, _Histogram]:
+    moments = {call: _Moments() for call in watched}
+    twin = watched_copy(original, calls, watched, lambda call, x, _: moments[call].add(_table(x, call)))
+    with torch.no_grad():
+        for inputs in batches.in_pieces(_INPUTS_FOR_MOMENTS):
+            run_on(twin, inputs)
+    histograms = {call: _Histogram(call, original, moments[call]) for call in watched}
+    ours: dict[Call, Tensor] = {}
+    twin = watched_copy(
+        original, calls, watched, lambda call, x, y: histograms[call].add(x, y, ours.get(call))
+    )
+    twin.requires_grad_(False)
+    enough = _INPUTS_FOR_FIRST_MATCH if converted is None else _INPUTS_FOR_SECOND_MATCH
+    with torch.enable_grad():
+        for inputs in batches.in_pieces(enough):
+            if converted is not None:
+                ours = _site_inputs(converted, watched, inputs)
+            # A random direction of the output tells, without labels, where an error would do harm.
+            if (output := run_on(twin, inputs)).requires_grad:
+                output.backward(torch.randn_like(output))
+    return histograms
+
+
+@torch.no_grad()
+def _site_inputs(converted: nn.Module, sites: Mapping[Call, Matched], inputs: Any) -> dict[Call, Tensor]:
+    tables = {}
+
+    def keep(call: Call, x: Tensor) -> None:
+        tables[call] = _table(x, call).clone()  # the network may overwrite it
+
+    with watching_inputs(sites, keep):
+        run_on(converted, inputs)
+    return tables
+
+
+def _table(x: Tensor, call: Call) -> Tensor:
+    """A site's values on the CPU, with a column for each channel. One shape always gives the same rows."""
+    x = x.detach().movedim(call.axis, -1) if call.channels else x.detach().reshape(-1, 1)
+    rows, wanted = x.shape[:-1].numel(), max(1024, _VALUES_AT_ONCE // x.shape[-1])
+    if rows > wanted:
+        picked = torch.randint(rows, (wanted,), generator=torch.Generator().manual_seed(0))
+        x = x[torch.unravel_index(picked.to(x.device), x.shape[:-1])]
+    return x.reshape(-1, x.shape[-1]).to("cpu", torch.float32)

@@ -1,0 +1,330 @@
+"""Record one forward pass as a graph of operations, and answer questions about where values go."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gcu_zoo.compat.torch_internals import CHILD_ACCESSORS, Convolution, tree_leaves, version, view_base
+from gcu_zoo.replace import recognise
+from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, function_name
+from gcu_zoo.replace.locations import Location, calling_method, current_location
+from gcu_zoo.replace.rerouting import original_class
+
+ACTIVATION = "activation"
+_MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
+_PRODUCTS = _MATRIX_PRODUCTS | {"mul", "imul", "div", "truediv", "addcmul", "lerp", "where", "grid_sample"}
+_LAYERS = _MATRIX_PRODUCTS | {"linear", "multi_head_attention_forward", "lstm", "gru"}
+_REGION_POOLS = {"roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"}
+_CHANNELS_FIRST = {"batch_norm", "group_norm", "instance_norm"}
+_CHANNELS_LAST = {"linear", "layer_norm", "rms_norm", "embedding"}
+
+
+@dataclass(eq=False)
+class Node:
+    """A value that depends on the model's input. A view shares its base's node."""
+
+    op: str
+    parents: list["Node"] = field(default_factory=list, repr=False)
+    children: list["Node"] = field(default_factory=list, repr=False)
+    norm: str | None = None  # the normalisation layer that computed it
+    convolution: str | None = None  # or the convolution layer
+    joins_map: bool = False  # computed from a spatial map, and is one
+    channel_stride: int | None = None  # finds the channel axis in any view of the value
+    is_index: bool = False  # holds integers or booleans, so it picks values and passes none on
+    per_region: bool = False  # its first axis counts a detector's regions, which are its samples
+    layer: str = ""  # for a layer's result, the module that computed it
+    location: Location = ()  # and where in the code
+
+    @property
+    def pools_regions(self) -> bool:
+        return self.op in _REGION_POOLS
+
+    @property
+    def is_layer(self) -> bool:
+        return self.op in _LAYERS or self.op.startswith("conv")
+
+    @property
+    def is_product(self) -> bool:
+        """A product of two values that both depend on the input, as in a gate or attention."""
+        return self.op in _PRODUCTS and len(self.parents) > 1
+
+    @property
+    def is_attention(self) -> bool:
+        return self.is_product and self.op in _MATRIX_PRODUCTS
+
+    def upstream(self, stop: Callable[["Node"], bool] = lambda node: False) -> Iterator["Node"]:
+        return self._walk("parents", stop)
+
+    def downstream(self, stop: Callable[["Node"], bool] = lambda node: False) -> Iterator["Node"]:
+        return self._walk("children", stop)
+
+    def _walk(self, direction: str, stop: Callable[["Node"], bool]) -> Iterator["Node"]:
+        """The nodes in reach, including those that stop the walk."""
+        seen, pending = set(), list(getattr(self, direction))
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                yield node
+                if not stop(node):
+                    pending += getattr(node, direction)
+
+
+@dataclass(eq=False)
+class Event:
+    """One call of something that is an activation by its form. Whether it is a site depends on the graph."""
+
+    path: str
+    behaviour: str
+    stack: list[str]  # the modules that were running
+    node: Node
+    spatial: bool
+    function: Function | None  # set for a call of a function
+    method: str  # of the module that called it
+    reachable: bool
+    overwritten: Node | None  # the input after an in-place call
+    watched: list[tuple[Tensor, int]]  # the input and output, with their versions
+    shape: tuple[int, ...]
+    axis: int | None  # of the input's channels, counted from the end
+    location: Location
+    depth: int  # as in `Route`
+    layers: set[str]  # the nearest layers before it
+
+    @property
+    def modified_later(self) -> bool:
+        return any(version(tensor) != earlier for tensor, earlier in self.watched)
+
+    @property
+    def relies_on_in_place(self) -> bool:
+        return self.overwritten is not None and bool(self.overwritten.children)
+
+
+class Recorder(TorchFunctionMode):
+    """Records the passes of a light copy, whose modules it changes for good."""
+
+    def __init__(self, model: nn.Module, original: nn.Module, batch: int) -> None:
+        super().__init__()
+        self.events: list[Event] = []
+        self.visits: list[str] = []
+        self._original, self._batch = original, batch
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._stack: list[nn.Module] = []
+        self._values: dict[int, tuple[Tensor, int, Node]] = {}  # holds each tensor, so its id isn't reused
+        self._behaviours: dict[tuple[type, str], str | None] = {}
+        self._paused = False
+        self._entries: dict[str, FrameType | None] = {}  # the frames that are running modules, by their paths
+        for module in model.modules():
+            vars(module)["forward"] = partial(self._run_module, module, module.forward)
+
+    def run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            self._assign(tensor, Node("input"))
+        with self:
+            output = model(*args, **kwargs)
+        self._add("output", tensors_in(output))
+        return output
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused:
+            return func(*args, **kwargs)
+        op, inputs = function_name(func), tensors_in((args, kwargs))
+        if op in recognise.FUNCTIONS and inputs:
+            return self._run_function(
+                func, inputs, args[1:], {k: v for k, v in kwargs.items() if k != "input"}
+            )
+        result = func(*args, **kwargs)
+        written = [
+            tensor for tensor in tensors_in(args[0] if op == "setitem" else result) if self._is_new(tensor)
+        ]
+        if written and (node := self._add(op, inputs)):
+            if self._stack and recognise.is_norm(self._stack[-1]):
+                node.norm = self._paths[id(self._stack[-1])]
+            elif self._stack and isinstance(self._stack[-1], Convolution):
+                node.convolution = self._paths[id(self._stack[-1])]
+            if node.is_layer and self._stack:
+                node.layer, node.location = self._paths[id(self._stack[-1])], self._location()
+            node.is_index = not any(tensor.is_floating_point() or tensor.is_complex() for tensor in written)
+            maps = [
+                tensor
+                for tensor in inputs
+                if (known := self._node(tensor)) and self._is_spatial(tensor, known)
+            ]
+            node.joins_map = bool(maps) and any(self._is_spatial(tensor, node) for tensor in written)
+            node.channel_stride = self._channel_stride(op, inputs, written[0])
+            for tensor in written:
+                self._assign(tensor, node)
+        return result
+
+    def _run_function(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        (owner, method), function = calling_method(), Function(func, *args, **kwargs)
+        reachable = owner is self._stack[-1] and len(inputs) == 1 and _may_adopt(self._stack[-1])
+        holder = self._paths.get(id(owner), self._paths[id(self._stack[-1])])
+        path = f"{holder}.{FUNCTION_PREFIX}{function_name(func)}".lstrip(".")
+        behaviour = recognise.behaviour(function, inputs[0].shape) or ACTIVATION
+        with self._pause():
+            return self._run_activation(function, inputs[0], path, behaviour, function, method, reachable)
+
+    def _run_module(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._paused:
+            return forward(*args, **kwargs)
+        path = self._paths[id(module)]
+        self.visits.append(path)
+        if path and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+            with self._pause():
+                if behaviour := self._behaviour(module, args[0]):
+                    return self._run_activation(forward, args[0], path, behaviour)
+        self._stack.append(module)
+        outer_entries, self._entries = self._entries, {path: inspect.currentframe()} | self._entries
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._stack.pop()
+            self._entries = outer_entries
+
+    def _behaviour(self, module: nn.Module, x: Tensor) -> str | None:
+        if recognise.is_known_activation(module):
+            return recognise.behaviour(module, x.shape)
+        if not recognise.may_be_activation(module) or not (node := self._node(x)):
+            return None
+        if not node.is_layer and not any(earlier.is_layer for earlier in node.upstream()):
+            return None  # a custom function of the raw input is preprocessing
+        if (key := (type(module), repr(module))) not in self._behaviours:
+            self._behaviours[key] = recognise.behaviour(
+                self._original.get_submodule(self._paths[id(module)]), x.shape
+            )
+        return self._behaviours[key]
+
+    def _run_activation(
+        self,
+        activation: Callable[[Tensor], Tensor],
+        x: Tensor,
+        path: str,
+        behaviour: str,
+        function: Function | None = None,
+        method: str = "",
+        reachable: bool = True,
+    ) -> Tensor:
+        earlier, source, axis = version(x), self._node(x), self._channel_axis(x)
+        y = activation(x).clone()  # to tell later uses of the result from those of the input
+        node, overwritten = self._add(ACTIVATION, [x]) or Node(ACTIVATION), None
+        if source:
+            node.channel_stride = y.stride(axis) if axis and y.shape == x.shape else None
+            self._assign(y, node)
+            if version(x) != earlier:
+                overwritten = self._add("overwrite", [y])
+                if overwritten:
+                    overwritten.channel_stride = source.channel_stride
+                self._assign(x, overwritten or node)
+        spatial = self._is_spatial(x, source) or bool(
+            source and source.op.startswith("conv") and x.shape[2:].numel() > 1
+        )
+        stack = [self._paths[id(module)] for module in self._stack]
+        watched = [(x, version(x)), (y, version(y))]
+        location = self._location()
+        layers = [before for before in node.upstream(lambda before: before.is_layer) if before.is_layer]
+        self.events.append(
+            Event(
+                path,
+                behaviour,
+                stack,
+                node,
+                spatial,
+                function,
+                method,
+                reachable,
+                overwritten,
+                watched,
+                tuple(x.shape),
+                axis,
+                location,
+                self._depth(path, location, layers),
+                {layer.layer for layer in layers},
+            )
+        )
+        return y
+
+    def _location(self, module: str = "") -> Location:
+        """The way to the current call from a running module's `forward`, or else from the model's."""
+        return current_location(self._entries.get(module) or self._entries.get(""))
+
+    def _depth(self, path: str, location: Location, layers: list[Node]) -> int:
+        """A site is made by the innermost function that also runs the layer before it, within its module."""
+        shared = (
+            len(list(takewhile(lambda pair: pair[0] == pair[1], zip(location, layer.location, strict=False))))
+            for layer in layers
+        )
+        with_layer = len(location) - max(shared, default=len(location))
+        return max(1, min(with_layer, len(self._location(path.rpartition(".")[0]))))
+
+    def _channel_stride(self, op: str, inputs: list[Tensor], output: Tensor) -> int | None:
+        """A layer with weights decides which axis has the channels, and other operations keep it."""
+        if op in _CHANNELS_FIRST or op.startswith("conv"):
+            return output.stride(1) if output.ndim > 1 and output.shape[1] > 1 else None
+        has_weights = any(isinstance(view_base(tensor), nn.Parameter) for tensor in inputs[-1:])
+        if op in _CHANNELS_LAST or (op in _MATRIX_PRODUCTS and has_weights):
+            return output.stride(-1) if output.ndim and output.shape[-1] > 1 else None
+        for tensor in inputs if op not in _MATRIX_PRODUCTS else []:
+            axis = self._channel_axis(tensor)
+            if axis and tensor.ndim == output.ndim and tensor.shape[axis] == output.shape[axis]:
+                return output.stride(axis)
+        return None
+
+    def _channel_axis(self, tensor: Tensor) -> int | None:
+        stride = node.channel_stride if (node := self._node(tensor)) else None
+        axes = range(-tensor.ndim, 0) if stride else []
+        return next((axis for axis in axes if tensor.stride(axis) == stride and tensor.shape[axis] > 1), None)
+
+    def _is_spatial(self, tensor: Tensor, node: Node | None) -> bool:
+        """Whether a sample has more than one axis: channels and positions, in any layout."""
+        if node and node.per_region:  # A region's box for each class has two axes, and is no map.
+            return tensor.ndim > 3 and tensor.shape[2:].numel() > 1
+        axes = [size for size in tensor.shape if size > 1]
+        return len(axes) - (self._batch in axes) > 1
+
+    def _node(self, tensor: Tensor) -> Node | None:
+        known = self._values.get(id(view_base(tensor)))
+        return known[2] if known else None
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        known = self._values.get(id(view_base(tensor)))
+        return not known or known[1] != version(tensor)
+
+    def _assign(self, tensor: Tensor, node: Node) -> None:
+        self._values[id(view_base(tensor))] = (view_base(tensor), version(tensor), node)
+
+    def _add(self, op: str, inputs: list[Tensor]) -> Node | None:
+        node = Node(op, [parent for tensor in inputs if (parent := self._node(tensor))])
+        node.per_region = node.pools_regions or any(parent.per_region for parent in node.parents)
+        for parent in node.parents:
+            parent.children.append(node)
+        return node if node.parents else None
+
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+
+def _may_adopt(owner: nn.Module) -> bool:
+    """Whether a module can be given another child, which it must not run by looping over its children."""
+    names = getattr(getattr(original_class(owner).forward, "__code__", None), "co_names", ())
+    containers = (Function, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+    return not isinstance(owner, containers) and not CHILD_ACCESSORS & {*names}
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """torch doesn't look inside a mapping that is no dict, such as a tokenizer's output."""
+    leaves = tree_leaves(values)
+    inner = [tensor for leaf in leaves if isinstance(leaf, Mapping) for tensor in tensors_in(dict(leaf))]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)] + inner

@@ -1,0 +1,162 @@
+"""`match=True`: fit each new activation to the old one, for a network that is yet to be trained."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gcu_zoo.activations.matched import Matched
+from gcu_zoo.compat.torch_internals import tree_map_only
+from gcu_zoo.replace.adapters import unwrapped
+from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.replace.curve_fit import POINTS, CurveGrid, normal_weights
+from gcu_zoo.replace.installing import install
+from gcu_zoo.replace.trace import Call, as_arguments, native_size
+
+# Inputs that start small grow in training, so no site is fitted to a narrower spread than a norm layer gives.
+MIN_SPREAD = 1.0
+_MOST_GROWTH = 1.25
+_Key = TypeVar("_Key")
+
+
+def matched(activation: nn.Module, call: Call) -> Matched:
+    """With constants that change nothing, until they are fitted."""
+    constants = torch.tensor([[1.0], [0.0], [1.0], [0.0]]).expand(4, call.channels or 1)
+    return Matched(activation, constants, call.axis)
+
+
+def site_function(activation: nn.Module, call: Call) -> Callable[[Tensor], Tensor]:
+    """An activation as a function of a (values, channels) table, on the CPU in fp32."""
+    twin = light_copy(activation, lambda tensor: tensor.to("cpu", copy=True)).float().eval()
+
+    @torch.no_grad()
+    def function(table: Tensor) -> Tensor:
+        shape = [1] * max(call.rank, 2)
+        shape[0], shape[call.axis] = table.shape
+        return twin(table.reshape(shape).clone()).reshape(table.shape)
+
+    return function
+
+
+def curve_grids(replacements: Mapping[Call, Matched]) -> dict[str | None, CurveGrid]:
+    """By kind of site, as the sites of one kind all get the same activation."""
+    one_each = {call.kind: call for call in replacements}
+    return {
+        kind: CurveGrid(_elementwise(replacements[call].activation, call)) for kind, call in one_each.items()
+    }
+
+
+def _elementwise(activation: nn.Module, call: Call) -> Callable[[Tensor], Tensor]:
+    """A new activation as an elementwise function. Its channels all start alike, so they share the values."""
+    function, channels = site_function(activation, call), call.channels or 1
+
+    def elementwise(values: Tensor) -> Tensor:
+        padded = nn.functional.pad(values.flatten(), (0, -values.numel() % channels))
+        return function(padded.view(-1, channels)).flatten()[: values.numel()].view_as(values)
+
+    return elementwise
+
+
+def match_to_normal_inputs(
+    model: nn.Module, calls: list[Call], replacements: Mapping[Call, Any], example_inputs: Any = None
+) -> None:
+    """Fit the constants before the replacements are installed, to a bell curve as wide as each site's input.
+
+    That width matters after a residual sum, where it grows with the depth.
+    """
+    moments = _measure_inputs(model, calls, replacements, example_inputs) if replacements else {}
+    grids = curve_grids(replacements)
+    for call, new in replacements.items():
+        _match_site(
+            new, call, call.activation(model), grids[call.kind], *moments.get(call, (0.0, MIN_SPREAD))
+        )
+
+
+def _match_site(new: Matched, call: Call, old: nn.Module, grid: CurveGrid, mean: float, std: float) -> None:
+    def values(activation: nn.Module, spread: float) -> Tensor:
+        inputs = (mean + spread * POINTS)[:, None].expand(-1, call.channels or 1)
+        return site_function(activation, call)(inputs).mean(1)
+
+    spread = max(std, MIN_SPREAD)
+    reach = abs(mean) + spread * float(POINTS[-1])
+    # A curve that outgrows its input, as a parabola does, turns a rare large value into NaN over many layers.
+    # Fitted to a wider range, it is flatter.
+    for wide in (spread * factor for factor in (1, 2, 4, 8)):
+        centre, width = torch.tensor([[mean], [wide]])
+        new.matched_constants[:] = grid.fit(centre, width, normal_weights()[None], values(old, wide)[None])
+        if values(new, spread).abs().max() <= _MOST_GROWTH * reach:
+            break
+    # On narrower inputs than its own, a fit lies above ReLU's corner, and that offset would drown them.
+    new.matched_constants[3] += (values(old, std) - values(new, std)) @ normal_weights()
+
+
+def _measure_inputs(
+    model: nn.Module, calls: list[Call], watched: Iterable[Call], example_inputs: Any
+) -> dict[Call, tuple[float, float]]:
+    """The mean and spread at each site in training mode. A site that can't be measured is left out."""
+    moments: dict[Call, tuple[float, float]] = {}
+
+    def note(call: Call, x: Tensor, y: Tensor) -> None:
+        std, mean = torch.std_mean(x.float())
+        if std.isfinite():
+            moments[call] = float(mean), float(std)
+
+    device, dtype = placement(model)
+    size = native_size(model)
+    shapes = [(8, 3, min(size, 64), min(size, 64)), (2, 3, size, size), (8, 3, 32, 32)]
+    with torch.no_grad(), private_randomness(device):
+        twin = watched_copy(light_copy(model, torch.clone), calls, watched, note).train()
+        noise = (torch.randn(shape).to(dtype) for shape in shapes)
+        for inputs in noise if example_inputs is None else [example_inputs]:
+            with suppress(Exception):  # the model may take another size
+                args, kwargs = as_arguments(
+                    model, tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs)
+                )
+                twin(*args, **kwargs)
+                break
+    return moments
+
+
+def watched_copy(
+    model: nn.Module,
+    calls: list[Call],
+    watched: Iterable[Call],
+    watch: Callable[[Call, Tensor, Tensor], None],
+) -> nn.Module:
+    """A model that shares this one's tensors, and shows `watch` the input and output of the watched sites."""
+    twin = light_copy(model, lambda tensor: tensor)
+    watchers = {
+        call: _Watcher(call.name, unwrapped(call.activation(twin)), partial(watch, call)) for call in watched
+    }
+    install(twin, calls, watchers)
+    return twin
+
+
+@contextmanager
+def watching_inputs(sites: Mapping[_Key, nn.Module], watch: Callable[[_Key, Tensor], None]) -> Iterator[None]:
+    """Show `watch` each site's key and input. For sites that are modules of their own, it needs no copy."""
+
+    def hook(key: _Key, site: nn.Module, given: tuple[Tensor]) -> None:
+        watch(key, given[0])
+
+    with ExitStack() as stack:
+        for key, site in sites.items():
+            stack.enter_context(site.register_forward_pre_hook(partial(hook, key)))
+        yield
+
+
+class _Watcher(nn.Module):
+    def __init__(self, name: str, activation: nn.Module, watch: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__()
+        self.name, self.activation, self.watch = name, activation, watch
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.activation(x.clone())  # it may work in place
+        self.watch(x, y)
+        return y
+
+    def extra_repr(self) -> str:
+        return self.name  # `install` gives the calls of a shared module one activation if theirs look alike
