@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch import nn
+
+from gcu_zoo import create_model, load_pretrained
+from gcu_zoo.replace.trained import is_trained
+
+
+def mlp(width=32, middle=nn.Identity):
+    hidden = nn.Linear(width, width), middle(width), nn.Tanh()
+    return nn.Sequential(nn.Linear(2, width), nn.Tanh(), *hidden, nn.Linear(width, 1))
+
+
+def train(model, steps):
+    x, optimizer = torch.randn(64, 2), torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(x) - (2 * x[:, :1]).sin() * x[:, 1:]).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    "init", [nn.init.uniform_, nn.init.normal_, nn.init.orthogonal_, nn.init.eye_, nn.init.zeros_]
+)
+def test_fresh_weights_are_not_trained_at_any_scale(init):
+    torch.manual_seed(0)
+    for width in (2, 8, 32, 128) * 5:
+        model = mlp(width)
+        for layer in model[0], model[2], model[5]:
+            factor = 10 ** (4 * torch.rand(()) - 2)
+            init(layer.weight).data *= factor
+            layer.bias.data *= factor
+        assert not is_trained(model)
+
+
+@pytest.mark.parametrize(("middle", "steps"), [(nn.BatchNorm1d, 1), (nn.RMSNorm, 1), (nn.Identity, 200)])
+def test_training_shows_and_a_forward_pass_does_not(middle, steps):
+    torch.manual_seed(0)
+    model = mlp(middle=middle)
+    model(torch.randn(8, 2))
+    assert not is_trained(model)
+    assert is_trained(train(model, steps))
+
+
+@pytest.mark.parametrize("name", ["compact_cnn.relu_cifar10", "compact_cnn.gcu_cifar10"])
+def test_shipped_weights_without_norms_are_trained(name):
+    assert is_trained(load_pretrained(name)) and not is_trained(create_model("compact_cnn"))
