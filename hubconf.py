@@ -8,8 +8,8 @@ from gcu_zoo import create_model as create_model
 from gcu_zoo import list_pretrained as _list_pretrained
 from gcu_zoo import load_pretrained as load_pretrained
 from gcu_zoo.zoo import catalogue as _catalogue
-from gcu_zoo.zoo import figures as _figures
 from gcu_zoo.zoo import loading as _loading
+from gcu_zoo.zoo import model_card as _model_card
 
 dependencies = ["torch", "torchvision", "timm", "safetensors", "numpy", "PIL", "yaml"]
 
@@ -21,7 +21,7 @@ def _entry_point(name: str) -> _Callable[..., _nn.Module]:
         return _catalogue.untrained(name, num_classes)
 
     load.__doc__ = (
-        f"{name}: {_figures.summary(_loading.shipped_config(name)['metrics'])}.\n\n"
+        f"{name}: {_model_card.summary(_loading.shipped_config(name)['metrics'])}.\n\n"
         "num_classes=0 gives pooled features, and another number a new head."
         " pretrained=False leaves it untrained."
     )

@@ -1,32 +1,23 @@
 """YAML as people type it, for configs, sweep files and flag values."""
 
+import math
 import re
 import reprlib
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from gcu_zoo.errors import InputError
 
-MAX_BYTES = 1_000_000
-# These two, and MAX_BYTES, hold with every alias written out. A few nested aliases can stand for billions.
-MAX_VALUES = 100_000
-MAX_DEPTH = 32
+# The one bound. It holds with every alias written out, since a few nested ones can stand for billions.
+MAX_SIZE = 1_000_000
+_SIZE_OF_A_VALUE = 10  # beside its text, because many tiny values take long to read
 _TAG = "tag:yaml.org,2002:"
 
 
 class InvalidYAML(InputError, yaml.YAMLError):
     """jsonargparse knows it as a YAMLError, and then takes a flag's value for plain text."""
-
-
-class _Extent(NamedTuple):
-    """How large a node is with its aliases written out."""
-
-    values: int
-    characters: int
-    depth: int
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,38 +30,19 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
-        self._extents: dict[yaml.Node, _Extent] = {}
-        self._open_nodes = 0
+        self._size = 0.0
+        self._sizes: dict[yaml.Node, float] = {}
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
-        is_alias, mark = self.check_event(yaml.AliasEvent), self.peek_event().start_mark
-        too_deep = f"it is nested over {MAX_DEPTH} levels deep"
-        _refuse_if(self._open_nodes > MAX_DEPTH, too_deep, mark)
-        self._open_nodes += 1
+        event, before = self.peek_event(), self._size
         node: Any = super().compose_node(parent, index)
-        self._open_nodes -= 1
-        if is_alias:
-            _refuse_if(node not in self._extents, "an alias stands inside its own anchor", mark)
-            return node
-        extent = self._extents[node] = self._measure(node)
-        _refuse_if(extent.depth > MAX_DEPTH, too_deep, mark)
-        _refuse_if(
-            max(extent.values, len(self._extents)) > MAX_VALUES or extent.characters > MAX_BYTES,
-            f"with its aliases written out, it has over {MAX_VALUES:,} values or {MAX_BYTES:,} characters",
-            mark,
-        )
+        if isinstance(event, yaml.AliasEvent):
+            self._size += self._sizes.get(node, math.inf)  # Inside its own anchor, an alias has no end.
+        else:
+            self._size += _SIZE_OF_A_VALUE + len(getattr(event, "value", ""))
+            self._sizes[node] = self._size - before
+        _refuse_if(self._size > MAX_SIZE, "it is too large, with its aliases written out", event.start_mark)
         return node
-
-    def _measure(self, node: yaml.Node) -> _Extent:
-        if isinstance(node, yaml.ScalarNode):
-            return _Extent(1, len(node.value), 0)
-        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
-        parts = [self._extents[child] for child in children]
-        return _Extent(
-            1 + sum(part.values for part in parts),
-            sum(part.characters for part in parts),
-            1 + max((part.depth for part in parts), default=0),
-        )
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -105,9 +77,9 @@ def parse_yaml(text: str) -> Any:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
     with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config.")
+        content = file.read(MAX_SIZE + 1)
+    if len(content) > MAX_SIZE:
+        raise InputError(f"{path} is over {MAX_SIZE:,} bytes, too large for a config.")
     mapping = _load(content, path)
     if not isinstance(mapping, dict):
         raise InputError(f"{path} holds no `key: value` lines.")
@@ -117,6 +89,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _load(content: str | bytes, name: object) -> Any:
     try:
         return yaml.load(content, _Loader)
+    except RecursionError as error:
+        raise InvalidYAML(f"{name} is nested too deeply.") from error
     # PyYAML lets the others through for a value that doesn't fit its tag, such as `!!int x`.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         problem = " ".join(re.sub(r'in "<\w+ string>", ', "at ", str(error)).split())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_runs import TINY
 
-from gcu_zoo.gpu_support import gpu_problem
+from gcu_zoo.hardware import gpu_problem
 
 
 @pytest.fixture

@@ -1,8 +1,7 @@
 import pytest
 import yaml
 
-from gcu_zoo.errors import InputError
-from gcu_zoo.yaml_files import MAX_DEPTH, MAX_VALUES, parse_yaml
+from gcu_zoo.yaml_files import MAX_SIZE, parse_yaml
 
 
 def aliases(levels, each, first="[x]", form="[{}]"):
@@ -11,12 +10,12 @@ def aliases(levels, each, first="[x]", form="[{}]"):
 
 
 UNUSABLE = {
-    "aliases": (aliases(9, 9), "over 100,000 values"),
-    "merges": (aliases(9, 9, "{k: 1}", "{{<<: [{}]}}"), "over 100,000 values"),
-    "long text": (aliases(2, 40, "x" * 1000), "1,000,000 characters"),
-    "brackets": ("a: " + "[" * 1000 + "]" * 1000, "over 32 levels"),
-    "a chain of aliases": (aliases(1000, 1), "over 32 levels"),
-    "a loop": ("a: &a [*a]", "inside its own anchor"),
+    "aliases": (aliases(9, 9), "too large"),
+    "merges": (aliases(9, 9, "{k: 1}", "{{<<: [{}]}}"), "too large"),
+    "long text": (aliases(2, 40, "x" * 1000), "too large"),
+    "brackets": ("a: " + "[" * 1000 + "]" * 1000, "nested too deeply"),
+    "a chain of aliases": (aliases(1000, 1), "too large"),
+    "a loop": ("a: &a [*a]", "too large"),
     "a list as a key": ("[a]: 1", "a key is a list"),
     "a wrong tag": ("a: !!int x", "not valid YAML"),
 }
@@ -38,12 +37,18 @@ def test_a_flag_that_is_no_yaml_is_refused(cli, command, value):
     assert outcome.code == 2 and "arch_args" in outcome.err
 
 
-def test_the_limits_are_where_they_are_said_to_be():
-    assert parse_yaml("[" * MAX_DEPTH + "1" + "]" * MAX_DEPTH)
-    with pytest.raises(InputError):
-        parse_yaml("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1))
-    row = "&row [" + "1," * 98 + "]"
-    rows = (MAX_VALUES - 1) // 99
+@pytest.mark.parametrize("depth", [100, 200, 280, 400])
+@pytest.mark.parametrize("command", [["fit", "--config"], ["sweep", "--out=out"]], ids=["config", "sweep"])
+def test_no_depth_ends_in_a_traceback(cli, tmp_path, command, depth):
+    nested = "{a: " * depth + "1" + "}" * depth
+    sweep = f"method: grid\nparameters: {{model.arch_args: {{values: [{nested}]}}}}"
+    (tmp_path / "deep.yaml").write_text(f"model: {{arch_args: {nested}}}" if "fit" in command else sweep)
+    assert cli(*command, "deep.yaml").code == 2
+
+
+def test_the_limit_is_where_it_is_said_to_be():
+    row = "&row " + "x" * 990
+    rows = (MAX_SIZE - 10) // 1000
     assert len(parse_yaml(f"[{row}" + ", *row" * (rows - 1) + "]")) == rows
     with pytest.raises(yaml.YAMLError):
         parse_yaml(f"[{row}" + ", *row" * rows + "]")

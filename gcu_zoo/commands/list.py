@@ -21,7 +21,7 @@ def run(argv: list[str]) -> None:
 
 
 def _list_weights() -> None:
-    from gcu_zoo.zoo.figures import summary
     from gcu_zoo.zoo.loading import list_pretrained, shipped_config
+    from gcu_zoo.zoo.model_card import summary
 
     print(text_table((name, summary(shipped_config(name)["metrics"])) for name in list_pretrained()))

@@ -1,5 +1,5 @@
 from gcu_zoo.training.config.parsing import describe_run
-from gcu_zoo.training.evaluate import evaluate
+from gcu_zoo.training.results import evaluate
 
 
 def run(argv: list[str]) -> None:

@@ -39,7 +39,7 @@ def run(argv: list[str]) -> None:
 
 def _verified(name: str, root: str | None) -> tuple[str, str, str, str]:
     from gcu_zoo.zoo import read_weights
-    from gcu_zoo.zoo.figures import accuracy_text
+    from gcu_zoo.zoo.model_card import accuracy_text
     from gcu_zoo.zoo.scoring import score
 
     weights = read_weights(name)

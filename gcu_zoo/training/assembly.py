@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from lightning.pytorch import seed_everything
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from gcu_zoo.data.unlabelled import UNLABELLED
-from gcu_zoo.errors import InputError
+from gcu_zoo.errors import InputError, out_of_memory
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.datamodule import ImageData
@@ -95,3 +96,28 @@ def _kept_classes(trained_on: list[str], data: ImageData) -> list[str]:
 
 def _some(classes: list[str]) -> str:
     return f"{classes[:12]}" + (f" and {len(classes) - 12} more" if len(classes) > 12 else "")
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    """Tell the errors of torch and Lightning that the user can correct in the config's terms."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if shortage := out_of_memory(error):
+            raise InputError(
+                f"{shortage} Lower data.batch_size (trainer.accumulate_grad_batches makes up for it) or"
+                " data.image_size, or choose a smaller model."
+            ) from error
+        if isinstance(error, ValueError) and "more than 1 value per channel" in str(error):
+            raise InputError(
+                "batch norm can't train on one value per channel, which is all that a batch of one image"
+                " gives it here. Raise data.batch_size to 2 or more."
+            ) from error
+        if isinstance(error, MisconfigurationException) or (
+            isinstance(error, ValueError) and "val_check_interval" in str(error)
+        ):
+            raise InputError(f"trainer: {error}") from error
+        raise

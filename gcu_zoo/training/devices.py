@@ -9,9 +9,8 @@ import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.gpu_support import gpu_problem
-from gcu_zoo.hardware import has_fast_bf16
-from gcu_zoo.training.launchers import launched_layout
+from gcu_zoo.hardware import gpu_problem, has_fast_bf16
+from gcu_zoo.training.distributed import launched_layout
 
 _PRECISION_NAMES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _MAY_BE_CUDA = ("auto", "gpu", "cuda")

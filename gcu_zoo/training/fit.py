@@ -14,30 +14,28 @@ from gcu_zoo.files import write_json
 from gcu_zoo.flags import as_flags
 from gcu_zoo.hardware import keep_freed_memory
 from gcu_zoo.runs.result import FINISHED
-from gcu_zoo.training.assembly import Assembly, assemble, quiet_lightning
-from gcu_zoo.training.callbacks.epoch_checkpoint import EpochCheckpoint
-from gcu_zoo.training.callbacks.epoch_lines import EpochLines
-from gcu_zoo.training.callbacks.epoch_seeds import EpochSeeds
-from gcu_zoo.training.callbacks.interrupts import interruptible
-from gcu_zoo.training.callbacks.kept_weights import KeptWeights
-from gcu_zoo.training.callbacks.once_accepted import OnceAccepted
-from gcu_zoo.training.callbacks.step_timer import StepTimer
-from gcu_zoo.training.callbacks.stochastic_averaging import AveragingSupport, averaging_of
+from gcu_zoo.training.assembly import Assembly, assemble, explained_failures, quiet_lightning
+from gcu_zoo.training.callbacks.bookkeeping import (
+    EpochCheckpoint,
+    EpochLines,
+    EpochSeeds,
+    KeptWeights,
+    OnceAccepted,
+    StepTimer,
+)
 from gcu_zoo.training.classifier import Diverged
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.layers import Config, config_layer
 from gcu_zoo.training.config.parsing import describe_run
 from gcu_zoo.training.distributed import is_child_rank, ranks_fail_together, require_other_nodes
-from gcu_zoo.training.failures import explained_failures
-from gcu_zoo.training.gradient_check import warn_of_gradients
-from gcu_zoo.training.loggers import MetricsCSV
+from gcu_zoo.training.interrupts import interruptible
+from gcu_zoo.training.loggers import MetricsCSV, wandb_run
 from gcu_zoo.training.messages import DIVERGENCE_ADVICE, describe_scores, describe_start, resume_hint
-from gcu_zoo.training.preflight import checked_plan
+from gcu_zoo.training.preflight import checked_plan, warn_of_gradients
 from gcu_zoo.training.results import run_result, score_last_epoch, write_confusion
 from gcu_zoo.training.roll_call import starting_together
 from gcu_zoo.training.run_plan import RunPlan
 from gcu_zoo.training.trainer import LOST_DEFAULT
-from gcu_zoo.training.wandb_run import wandb_run
 
 
 def fit(config: Config | Sequence[Config], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -167,15 +165,10 @@ def _train_and_score(
 ) -> bool:
     """Returns whether the run finished. If not, it diverged."""
     trainer, model = built.trainer, built.model
-    averaging = averaging_of(trainer)
-    if support := averaging and AveragingSupport(averaging):
-        trainer.callbacks.append(support)
     try:
         start = run.checkpoint.path if run.checkpoint else None
         trainer.fit(model, datamodule=built.data, ckpt_path=start, weights_only=True)
         opening.call()  # where every epoch was trained already, and only the scoring is left
-        if support:
-            support.finish(trainer, model, built.data, run.seed)
         file = plan.folder.checkpoint_file
         saves = run.config["trainer"]["enable_checkpointing"] is not False and file.exists()
         kept.settle(trainer, model, file if saves else None)

@@ -1,8 +1,10 @@
 """Where metrics and pictures go: `metrics.csv`, PNG files and W&B."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -11,9 +13,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from PIL.Image import Image
 
 from gcu_zoo.files import replacing, write_csv
-from gcu_zoo.runs.folder import RunFolder
+from gcu_zoo.runs.folder import WANDB_FOLDER, RunFolder
+from gcu_zoo.wandb_start import start_wandb
 
 Row = dict[str, float]
+_STEP = "trainer/global_step"
 
 
 def log_scalars(trainer: Trainer, scalars: Mapping[str, float], epoch: int) -> None:
@@ -79,3 +83,25 @@ class MetricsCSV(Logger):
     def write(self) -> None:
         columns = list(dict.fromkeys(["epoch", "step", *(key for row in self.rows for key in row)]))
         write_csv(self.folder.metrics_file, [columns, *([row.get(c) for c in columns] for row in self.rows)])
+
+
+@contextmanager
+def wandb_run(trainer: Trainer, folder: RunFolder, run_id: str) -> Iterator[None]:
+    """Log to W&B too, until the block ends."""
+    run = start_wandb(folder.path, run_id)
+    if run is None:
+        yield
+        return
+    offline, exit_code = run.offline, 1
+    try:
+        # WandbLogger makes this the x axis only of a run that it starts itself.
+        run.define_metric(_STEP)
+        run.define_metric("*", step_metric=_STEP, step_sync=True)
+        trainer.loggers.append(WandbLogger(experiment=run, save_dir=folder.path))
+        yield
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
+    if offline:
+        logs = quote(str(folder.path / WANDB_FOLDER))
+        print(f"W&B logged offline. To upload: wandb sync {logs}/offline-run-*")

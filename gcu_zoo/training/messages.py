@@ -11,7 +11,7 @@ from gcu_zoo.runs.folder import RunFolder
 from gcu_zoo.runs.setting import CONV, DENSE, HISTORY
 from gcu_zoo.training.assembly import Assembly
 from gcu_zoo.training.config.description import RunDescription
-from gcu_zoo.training.launchers import launched_layout
+from gcu_zoo.training.distributed import launched_layout
 from gcu_zoo.training.run_plan import RunPlan
 from gcu_zoo.user_code import import_flags
 

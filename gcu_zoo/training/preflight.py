@@ -1,20 +1,22 @@
 """Find before a run starts what would otherwise fail after hours of training."""
 
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+import torch
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
 
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.runs.setting import differences
+from gcu_zoo.replace.gradients import explosion_warning, initial_gradients
 from gcu_zoo.training.assembly import Assembly, assemble, quiet_lightning
 from gcu_zoo.training.callbacks.feature_maps import FeatureMaps
 from gcu_zoo.training.callbacks.gradient_rms import GradientRMS
-from gcu_zoo.training.callbacks.stochastic_averaging import check_averaging, check_not_yet_averaged
+from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.parsing import describe_run
 from gcu_zoo.training.datamodule import ImageData
-from gcu_zoo.training.network import has_batch_norm
+from gcu_zoo.training.network import UNTOUCHED, activation_choice, create_network, has_batch_norm
 from gcu_zoo.training.run_plan import RunPlan, plan_run
 from gcu_zoo.training.setting import run_setting
 from gcu_zoo.wandb_start import check_wandb_mode
@@ -22,6 +24,7 @@ from gcu_zoo.wandb_start import check_wandb_mode
 _MONITORS = "train/loss", "train/acc", "val/loss", "val/acc", "val/acc_top5", "val/balanced_acc"
 
 _remembered_data = lru_cache(maxsize=4)(ImageData)  # a sweep checks many runs on the same images
+_GRADIENT_IMAGES = 8
 
 
 def check_settings(run: RunDescription | Sequence[str]) -> RunPlan:
@@ -37,7 +40,6 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
     model.prepare_fit(data, trainer.callbacks)
     if not (trainer.limit_val_batches or (data.has_test and trainer.limit_test_batches)):
         raise InputError("with trainer.limit_val_batches 0, no split is left to score the model on.")
-    check_averaging(trainer, model.hparams["ema"])
     for callback in trainer.callbacks:
         if isinstance(callback, BatchSizeFinder | LearningRateFinder):
             raise InputError(
@@ -51,10 +53,28 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
             callback.chosen_layers(model)
         if isinstance(callback, FeatureMaps) and isinstance(callback.layers, list):
             callback.capture(model, data.sample_batch("val", 1)[0])
-    with_batch_norm = has_batch_norm(model.network)
-    plan = plan_run(run, run_setting(run, built), with_batch_norm)
-    if run.checkpoint:
-        before = run.checkpoint.record(with_batch_norm).get("setting", {})
-        if differences(before, plan.record["setting"]):
-            check_not_yet_averaged(run.checkpoint)
+    plan = plan_run(run, run_setting(run, built), has_batch_norm(model.network))
+    # It adds an epoch for batch norm that would count as trained, and resumes with other rates.
+    if not plan.result and any(isinstance(c, StochasticWeightAveraging) for c in trainer.callbacks):
+        raise InputError(
+            "StochasticWeightAveraging can't be resumed or scored exactly. Average with model.ema,"
+            " or with Lightning's WeightAveraging. To train on from a run that had it, use --model.weights."
+        )
     return plan
+
+
+def warn_of_gradients(model: Classifier, data: ImageData) -> None:
+    """Compare the first gradients with those of the same network under its own activations."""
+    config = model.hparams
+    if activation_choice(config) == UNTOUCHED or model.original:  # those weights are yet to be converted
+        return
+    with torch.random.fork_rng([]):
+        untouched = create_network({**config, **UNTOUCHED})
+    images, labels = data.sample_batch("train", _GRADIENT_IMAGES)
+    images = model.normalise(images)
+    warning = explosion_warning(
+        *(initial_gradients(net, images, labels) for net in (model.network, untouched))
+    )
+    # Trained weights may rightly have small gradients.
+    if warning and not ("vanish" in warning and config["weights"]):
+        warnings.warn(warning, stacklevel=2)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import distributed
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.training.launchers import launcher_environment
+from gcu_zoo.training.distributed import launcher_environment
 
 _PATIENCE = timedelta(minutes=30)  # DDP waits as long. Rank 0 may have a data set to decode.
 # The answers are kept in rank 0's process, which stays at most this long for the others to read them.

@@ -11,7 +11,7 @@ from gcu_zoo.training.optimization import LR_SCALE, Optimization
 
 class Schedule:
     """Gives the optimiser each step's rate ahead of that step, as a torch scheduler would, but has no state
-    to save. It steps aside for a scheduler that Lightning runs, as in `lr_find` and weight averaging."""
+    to save. It steps aside for a scheduler that Lightning runs, as in `lr_find`."""
 
     def __init__(self, resumed_at_epochs: float = 0.0) -> None:
         self._resumed_at_epochs = resumed_at_epochs

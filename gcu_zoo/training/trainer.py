@@ -1,5 +1,6 @@
 """The Trainer, with this package's defaults for what the user left unset."""
 
+import sys
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -10,15 +11,13 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from gcu_zoo.compat.lightning_internals import ClockedProgressBar, resume_at_epoch_ends
 from gcu_zoo.errors import InputError
-from gcu_zoo.training.callbacks.epoch_lines import can_redraw
 from gcu_zoo.training.callbacks.feature_maps import FeatureMaps
 from gcu_zoo.training.callbacks.gradient_rms import GradientRMS
 from gcu_zoo.training.checkpoints import AtomicCheckpointIO
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.parser import with_objects
 from gcu_zoo.training.devices import device_arguments
-from gcu_zoo.training.distributed import check_launch
-from gcu_zoo.training.launchers import cluster_environment
+from gcu_zoo.training.distributed import check_launch, cluster_environment
 
 RUNS_FOLDER = "runs"
 DEFAULT_EPOCHS = 25
@@ -68,7 +67,7 @@ def build_trainer(run: RunDescription) -> ZooTrainer:
         for section, cls in ("gradient_rms", GradientRMS), ("feature_maps", FeatureMaps):
             if not any(isinstance(callback, cls) for callback in callbacks):
                 callbacks.append(cls(**run.config[section]))
-    wants_bar = can_redraw() if given["enable_progress_bar"] is None else given["enable_progress_bar"]
+    wants_bar = _can_redraw() if given["enable_progress_bar"] is None else given["enable_progress_bar"]
     if wants_bar and not any(isinstance(callback, ProgressBar) for callback in callbacks):
         callbacks.append(ClockedProgressBar())
     plugins = _as_list(arguments["plugins"])
@@ -88,6 +87,11 @@ def build_trainer(run: RunDescription) -> ZooTrainer:
     # At import Lightning took this from SLURM_PROCID, also in a task that is a run of its own.
     rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
     return trainer
+
+
+def _can_redraw() -> bool:
+    """Whether standard output is a terminal or a notebook's cell."""
+    return sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")
 
 
 def _without_lost_defaults(value: Any) -> Any:

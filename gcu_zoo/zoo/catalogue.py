@@ -7,16 +7,22 @@ from torch import nn
 from gcu_zoo.models import create_model
 from gcu_zoo.zoo.loading import list_pretrained, shipped_config
 
+# Where several weights share an architecture and an activation, these are the ones for a name without a tag.
+# Programs and saved `state_dict`s rely on that, so an entry is never removed.
+DEFAULT_WEIGHTS = {
+    "compact_cnn.gcu_cifar10",
+    "compact_cnn.relu_cifar10",
+    "efficientnet_b0.gcu_in1k",
+    "resnet20.gcu_cifar10",
+    "resnet20.relu_cifar10",
+}
+
 
 def shipped_for(arch: str) -> list[str]:
-    """The shipped names of an architecture: those with GCU first, and then by name.
+    """The shipped names of an architecture, in the order in which they are chosen: the default GCU first."""
 
-    Who names no weights gets the first that fit. Programs and saved `state_dict`s rely on which those are, so
-    a new name must sort after the released ones, even if it is more accurate.
-    """
-
-    def rank(name: str) -> tuple[bool, str]:
-        return shipped_config(name)["model"]["conv_activation"] != "gcu", name
+    def rank(name: str) -> tuple[bool, bool]:
+        return name not in DEFAULT_WEIGHTS, shipped_config(name)["model"]["conv_activation"] != "gcu"
 
     return sorted((name for name in list_pretrained() if family(name) == family(arch)), key=rank)
 

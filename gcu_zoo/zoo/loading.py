@@ -16,8 +16,7 @@ from gcu_zoo.models.building import check_num_classes
 from gcu_zoo.runs.folder import CHECKPOINT_FILE, RunFolder
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
 from gcu_zoo.zoo.checkpoints import OWN_ACTIVATION_KEY, read_checkpoint
-from gcu_zoo.zoo.heads import replace_head
-from gcu_zoo.zoo.labelling import PretrainedModel, labelled
+from gcu_zoo.zoo.loaded_model import PretrainedModel, labelled, replace_head
 from gcu_zoo.zoo.weight_format import CONFIG_FILE, WEIGHTS_FILE, Weights, read_config, read_published
 
 SHIPPED_FOLDER = Path(__file__).with_name("weights")

@@ -1,14 +1,13 @@
-"""The README.md of a published model."""
+"""The README.md of a published model, and its figures in words."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
 
 from gcu_zoo.activations.registry import NATIVE
 from gcu_zoo.tables import markdown_table, markdown_text
-from gcu_zoo.zoo.figures import IMAGENET_CLASSES
 from gcu_zoo.zoo.weight_format import LIBRARY
 
 _CLASSES_SHOWN = 100
@@ -29,6 +28,8 @@ _MATCHED = (
     " A matched activation is c·f(a·z + b) + d, with constants for each channel that make it follow the"
     " activation that it replaced."
 )
+IMAGENET_CLASSES = "imagenet_classes"
+"""The `dataset` of figures from any photos of ImageNet's classes, which need not be its validation set."""
 
 
 def model_card(config: dict[str, Any], address: str | None) -> str:
@@ -173,3 +174,22 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, ob
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", value
+
+
+def accuracy_text(metrics: Mapping[str, Any]) -> str:
+    """An accuracy is never shown without the original's, where there is one."""
+    text = f"{metrics['accuracy']:.2%}"
+    if "original_accuracy" in metrics:
+        text += f" (the original {metrics['original_accuracy']:.2%}, agreement {metrics['agreement']:.2%})"
+    return text
+
+
+def summary(metrics: Mapping[str, Any]) -> str:
+    if metrics["dataset"] == IMAGENET_CLASSES:
+        parts = [f"{accuracy_text(metrics)} top-1 on {metrics['samples']:,} scoring photos"]
+    else:
+        parts = [f"{accuracy_text(metrics)} {metrics['split']} accuracy on {metrics['dataset']}"]
+    for key in ("parameters", "epochs"):
+        if key in metrics:
+            parts.append(f"{metrics[key]:,} {key.removesuffix('s') if metrics[key] == 1 else key}")
+    return ", ".join(parts)

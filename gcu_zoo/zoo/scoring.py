@@ -22,8 +22,8 @@ from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import input_normalisation, model_name
 from gcu_zoo.scores import ScoreCounter
 from gcu_zoo.zoo.base_model import BaseModel, resembles
-from gcu_zoo.zoo.figures import IMAGENET_CLASSES
 from gcu_zoo.zoo.loading import build_model
+from gcu_zoo.zoo.model_card import IMAGENET_CLASSES
 from gcu_zoo.zoo.weight_format import Weights
 
 _BATCH_PIXELS = 2**17

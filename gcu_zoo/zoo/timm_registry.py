@@ -12,8 +12,7 @@ from gcu_zoo.models.building import BuiltInNetwork
 from gcu_zoo.models.timm_models import PREFIX, REGISTERED_PREFIX
 from gcu_zoo.zoo import loading
 from gcu_zoo.zoo.catalogue import family, shipped_for, untrained
-from gcu_zoo.zoo.heads import replace_head
-from gcu_zoo.zoo.labelling import labelled, timm_config
+from gcu_zoo.zoo.loaded_model import labelled, replace_head, timm_config
 from gcu_zoo.zoo.loading import build_model, class_names, list_pretrained, read_shipped, shipped_config
 from gcu_zoo.zoo.weight_format import WEIGHTS_FILE
 
@@ -24,7 +23,7 @@ def register_with_timm() -> None:
     """Add the shipped models to timm, for `timm.create_model` and the libraries that call it.
 
     `efficientnet_b0.gcu_in1k` becomes `gcu_efficientnet_b0.gcu_in1k`. Without a tag, a name means the
-    architecture's first weights with GCU. Calling this again does nothing.
+    architecture's default weights with GCU. Calling this again does nothing.
     """
     from timm.models import generate_default_cfgs, is_model, register_model
 

@@ -16,7 +16,6 @@ from gcu_zoo.training.preflight import check_settings
 SWEEPS = {
     "activations": (3, range(3), 0, []),
     "learning_rates": (15, range(3), 0, []),
-    "finetune": (3, range(3), 2, ["--model.pretrained=false"]),
     "transfer": (3, range(3), 2, ["--model.pretrained=false"]),
     "paper_table2": (6, range(5), 10, []),
     "paper_table3": (6, range(5), 100, []),
@@ -72,7 +71,7 @@ def test_settings(name, tmp_path):
     elif name == "paper_gradients":
         assert [setting[CONV] for setting in first] == ["relu", "leaky_relu", "gcu"]
         assert {recipe_of(setting) for setting in first} == {recipe_of(PAPER_TABLES[0].recipe)}
-    elif name in ("finetune", "transfer"):
+    elif name == "transfer":
         swaps = [(setting[CONV], setting["model.sites"]) for setting in first]
         assert swaps == [("native", None), ("gcu", ["layer4.*"]), ("gcu", None)]
     elif name in ("learning_rates", "narrow_rates", "narrow_best_rates"):

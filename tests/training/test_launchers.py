@@ -12,7 +12,7 @@ from tiny_runs import TINY, column_of, files_of, result_of
 from gcu_zoo import InputError
 from gcu_zoo.training.assembly import quiet_lightning
 from gcu_zoo.training.config.parsing import describe_run
-from gcu_zoo.training.launchers import launcher_environment
+from gcu_zoo.training.distributed import launcher_environment
 from gcu_zoo.training.trainer import build_trainer
 
 FIT = [
@@ -161,9 +161,9 @@ def test_one_ranks_trouble_ends_all(run_tasks, tmp_path, rank, variables, flags,
 STUCK = """
 import ctypes, os, signal, threading
 from lightning.pytorch import Callback
-from gcu_zoo.training import exit_deadline
+from gcu_zoo.training import interrupts
 
-exit_deadline.GRACE_SECONDS = 0.5
+interrupts.GRACE_SECONDS = 0.5
 
 def wait_for_ever():
     mutex = ctypes.create_string_buffer(128)

@@ -109,22 +109,6 @@ def test_two_processes_train_as_one_and_resume_exactly(cli, cli_process, tmp_pat
     torch.testing.assert_close(one["gcu_zoo"]["ema"], two["gcu_zoo"]["ema"])
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--model.ema=1"], "below 1"),
-        (
-            [
-                "--model.ema=0.9",
-                "--trainer.callbacks+=StochasticWeightAveraging",
-                "--trainer.callbacks.swa_lrs=1",
-            ],
-            "both",
-        ),
-    ],
-)
-def test_refusals(cli, flags, cause):
-    outcome = cli("fit", *TINY, *flags)
-    assert outcome.code == 2
-    assert "model.ema" in outcome.err
-    assert cause in outcome.err
+def test_a_decay_of_one_is_refused(cli):
+    outcome = cli("fit", *TINY, "--model.ema=1")
+    assert outcome.code == 2 and "model.ema" in outcome.err

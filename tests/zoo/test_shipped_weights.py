@@ -12,7 +12,7 @@ from gcu_zoo import list_pretrained
 from gcu_zoo.models.timm_models import imagenet_ids, pretrained_framing
 from gcu_zoo.runs.setting import OPTIONAL_KEYS
 from gcu_zoo.shipped_configs import shipped_configs
-from gcu_zoo.zoo import loading
+from gcu_zoo.zoo import catalogue, loading
 from gcu_zoo.zoo.loading import shipped_config
 
 ROOT = Path(__file__).parents[2]
@@ -101,3 +101,19 @@ def test_a_shipped_config_has_the_recipe(name):
         for key, value in keys.items():
             used = trained[section].get(key, OPTIONAL_KEYS.get(f"{section}.{key}"))  # unlisted if it is off
             assert used == (float(value) if type(used) is float else value), key  # PyYAML reads 1e-4 as text
+
+
+def test_a_name_without_a_tag_keeps_its_weights_whatever_is_added(monkeypatch):
+    added = {"resnet20.a_gcu": "resnet20.gcu_muon_cifar10", "resnet20.a_relu": "resnet20.relu_muon_cifar10"}
+    monkeypatch.setattr(catalogue, "list_pretrained", lambda: sorted([*added, *RELEASED]))
+    monkeypatch.setattr(catalogue, "shipped_config", lambda name: shipped_config(added.get(name, name)))
+    assert catalogue.shipped_for("resnet20")[:2] == ["resnet20.gcu_cifar10", "resnet20.relu_cifar10"]
+
+
+def test_each_architecture_and_activation_has_one_default():
+    def kind(name):
+        return catalogue.family(name), shipped_config(name)["model"]["conv_activation"]
+
+    for shared in {kind(name) for name in RELEASED}:
+        names = {name for name in RELEASED if kind(name) == shared}
+        assert len(names & catalogue.DEFAULT_WEIGHTS if len(names) > 1 else names) == 1, names

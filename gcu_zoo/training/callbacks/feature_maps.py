@@ -20,6 +20,17 @@ from gcu_zoo.training.loggers import log_picture
 
 
 class FeatureMaps(Callback):
+    """A Lightning callback that logs the maps after the activation, as `features/<layer>`.
+
+    The images are fixed validation images. On a network without maps it warns once, and draws nothing.
+
+    Args:
+        layers: How many evenly spaced layers, or a list of site names, globs and indices.
+        images: How many validation images.
+        channels: How many channels of each layer.
+        every_n_epochs: Epochs between pictures; the last epoch always has them. 0 turns it off.
+    """
+
     def __init__(
         self,
         layers: int | list[Any] = 3,
@@ -27,16 +38,6 @@ class FeatureMaps(Callback):
         channels: int = 8,
         every_n_epochs: int = 5,
     ) -> None:
-        """Log `features/<layer>`: the maps after the activation, on fixed validation images.
-
-        On a network that has no maps it warns once, and draws nothing.
-
-        Args:
-            layers: How many evenly spaced layers, or a list of site names, globs and indices.
-            images: How many validation images.
-            channels: How many channels of each layer.
-            every_n_epochs: Epochs between pictures; the last epoch always has them. 0 turns it off.
-        """
         if (
             min(images, channels, layers if isinstance(layers, int) else len(layers)) < 1
             or every_n_epochs < 0

@@ -15,9 +15,9 @@ from gcu_zoo.compat.torch_internals import Convolution, unscales_in_its_step
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_figure
 from gcu_zoo.replace.feature_maps import evenly_spaced
+from gcu_zoo.replace.replace import activation_parameters
 from gcu_zoo.replace.selection import parse_sites, select
 from gcu_zoo.runs.folder import GRADIENT_PICTURE
-from gcu_zoo.training.callbacks.activation_parameters import activation_scalars
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.loggers import log_picture_file, log_scalars
 
@@ -29,17 +29,19 @@ INTERVALS = (400, 200, 100, 50, 10, 5, 1)
 
 
 class GradientRMS(Callback):
+    """A Lightning callback that logs the RMS of each layer's weight gradient, as `grad_rms/<layer>`.
+
+    It measures after accumulation and the DDP average, unscaled, and before clipping. After each epoch it
+    also logs the activations' learnt parameters, as `activation/<name>`.
+
+    Args:
+        every_n_steps: Optimiser steps between measurements, starting at the first. null is 400, or fewer
+            where that would give under 10 measurements. 0 turns it off.
+        layers: How many evenly spaced layers, or a list of names, globs and indices. null is every
+            convolution, or every linear layer of a network that has no convolution.
+    """
+
     def __init__(self, every_n_steps: int | None = None, layers: Any = None) -> None:
-        """Log `grad_rms/<layer>`: after accumulation and the DDP average, unscaled, before clipping.
-
-        After each epoch it also logs the activations' learnt parameters, as `activation/<name>`.
-
-        Args:
-            every_n_steps: Optimiser steps between measurements, starting at the first. null is 400, or fewer
-                where that would give under 10 measurements. 0 turns it off.
-            layers: How many evenly spaced layers, or a list of names, globs and indices. null is every
-                convolution, or every linear layer of a network that has no convolution.
-        """
         if every_n_steps is not None and every_n_steps < 0:
             raise InputError(f"every_n_steps must be 0 or more, not {every_n_steps}.")
         self.every_n_steps, self.layers = every_n_steps, layers
@@ -164,3 +166,16 @@ def _interval_for(steps: float) -> int:
     if steps < 0:
         return INTERVALS[0]
     return next((interval for interval in INTERVALS if steps >= MIN_READINGS * interval), 1)
+
+
+def activation_scalars(network: nn.Module) -> dict[str, float]:
+    """A single number under its own name, and one for each channel as its mean, minimum and maximum."""
+    learnt = {parameter for parameter in activation_parameters(network) if parameter.requires_grad}
+    scalars = {}
+    for name, parameter in network.named_parameters():
+        if parameter in learnt:
+            values = parameter.detach().float()
+            summary = {"/mean": values.mean(), "/min": values.min(), "/max": values.max()}
+            for ending, value in ({"": values} if values.numel() == 1 else summary).items():
+                scalars[f"activation/{name}{ending}"] = value.item()
+    return scalars
