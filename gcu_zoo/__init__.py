@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gcu_zoo.models import list_models as list_models
     from gcu_zoo.models import register_model as register_model
     from gcu_zoo.replace import *  # noqa: F403
+    from gcu_zoo.replace.equal_start import calibrate_init as calibrate_init
     from gcu_zoo.report.writing import Report as Report
     from gcu_zoo.report.writing import load_report as load_report
     from gcu_zoo.training.callbacks.feature_maps import FeatureMaps as FeatureMaps
@@ -40,6 +41,7 @@ else:
         " NCU ncu SSU ssu DSU dsu ASU asu relu leaky_relu swish silu mish sigmoid tanh gelu"
         " LearnableGCU learnable_gcu Sin sin Snake snake prelu elu selu softplus hardswish",
         "replace": "Site find_sites replace_activations",
+        "replace.equal_start": "calibrate_init",
         "models": "list_models register_model",
         "zoo": "list_pretrained load_pretrained publish",
         "zoo.creating": "create_model",

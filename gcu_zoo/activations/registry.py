@@ -12,6 +12,7 @@ from torch import nn
 
 from gcu_zoo.activations import formulas, rivals
 from gcu_zoo.activations.growing_cosine import GCU, gcu
+from gcu_zoo.activations.monotone import PREFIX, Monotone, MonotoneSource
 from gcu_zoo.activations.sources import Source, build, check_source, source_name
 from gcu_zoo.errors import InputError, unknown_name
 
@@ -100,15 +101,25 @@ def register_activation(name: str | Source, factory: Source | None = None, *, no
 
 
 def list_activations() -> list[str]:
-    """The names of the built-in and registered activations, sorted."""
+    """The names of the built-in and registered activations, sorted. Each also has a `monotone_<name>`."""
     return sorted(_ACTIVATIONS)
+
+
+def is_registered(name: str) -> bool:
+    """Whether a name, in its one spelling, is listed or is the monotone twin of one that is."""
+    return _listed_name(name) in _ACTIVATIONS
+
+
+def _listed_name(name: str) -> str:
+    return name if name in _ACTIVATIONS else name.removeprefix(PREFIX)
 
 
 def activation_name(name: str | None) -> str:
     """The one spelling of a name: lower case, no alias, and `native` for the architecture's own."""
     key = str(name).strip().lower()
-    key = _ALIASES.get(key, key)
-    if key != NATIVE and key not in _ACTIVATIONS:
+    listed = _listed_name(key)
+    key = key.removesuffix(listed) + _ALIASES.get(listed, listed)
+    if key != NATIVE and not is_registered(key):
         error = unknown_name("activation", name, [*_ACTIVATIONS, NATIVE])
         raise InputError(f"{error} One of your own needs --import.")
     return key
@@ -121,18 +132,18 @@ def resolve(choice: Choice) -> tuple[str, Source | None]:
     """
     if not callable(choice):
         name = activation_name(choice)
-        return name, None if name == NATIVE else _ACTIVATIONS[name].source
+        return name, None if name == NATIVE else _entry(name).source
     check_source(name := source_name(choice), choice)
     if known := _name_of(choice):
         return resolve(known)
-    return f"<{name}>" if name in (*_ACTIVATIONS, *_ALIASES, NATIVE) else name, choice
+    return f"<{name}>" if is_registered(name) or name in (*_ALIASES, NATIVE) else name, choice
 
 
 def create_activation(name: str, **kwargs: Any) -> nn.Module:
     """Build one activation. A factory that asks for its site's `channels` gets 1, unless that is given.
 
     Args:
-        name: A name from `list_activations()`.
+        name: A name from `list_activations()`, or `monotone_<name>` for it held at its first turning points.
         **kwargs: The activation's arguments.
 
     Returns:
@@ -146,14 +157,14 @@ def registered_norm_scale(name: str) -> float:
 
 
 def registered_source(name: str) -> Source | None:
-    """The very object that a user registered under a name. None for a built-in one, and for `native`."""
-    entry = _ACTIVATIONS.get(activation_name(name))
+    """The very object that a user registered under a name or its twin's. None for a built-in one."""
+    entry = _ACTIVATIONS.get(_listed_name(activation_name(name)))
     return None if entry is None or entry.is_built_in else entry.source
 
 
 def registered_name(module: nn.Module) -> str | None:
     """The name that a module's class is registered under, if it is."""
-    return _name_of(type(module))
+    return module.name if isinstance(module, Monotone) else _name_of(type(module))
 
 
 def _name_of(source: Source) -> str | None:
@@ -168,4 +179,6 @@ def _name_of(source: Source) -> str | None:
 def _entry(name: str) -> _Entry:
     if (key := activation_name(name)) == NATIVE:
         raise InputError(f"{name!r} stands for an architecture's own activation, so it can't be built alone.")
-    return _ACTIVATIONS[key]
+    entry = _ACTIVATIONS[listed := _listed_name(key)]
+    # A twin keeps the norm scale, so that it differs from its original in one thing only.
+    return entry if key == listed else _Entry(MonotoneSource(listed, entry.source), (), entry.norm_scale)

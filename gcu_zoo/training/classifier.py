@@ -16,6 +16,7 @@ from gcu_zoo.compat.torch_internals import tree_leaves
 from gcu_zoo.convert.distillation import Teacher
 from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
+from gcu_zoo.replace.equal_start import calibrate_init, check_scale
 from gcu_zoo.replace.selection import parse_sites
 from gcu_zoo.runs.checkpoint import about
 from gcu_zoo.scores import IGNORED_LABEL, ScoreCounter, Scores
@@ -36,6 +37,7 @@ from gcu_zoo.training.weight_average import WeightAverage
 Batch = tuple[Tensor, Tensor]
 # Reading the loss waits for the device and for the other ranks, so it isn't done at every step.
 LOSS_CHECK_INTERVAL = 50
+EQUAL_START_IMAGES = 32
 AUXILIARY_WEIGHT = 0.3  # of the extra heads that GoogLeNet and Inception run in training, as in the former
 
 
@@ -60,6 +62,7 @@ class Classifier(LightningModule):
         sites: Any = None,  # were it typed as int or str, jsonargparse would read the slice 1:3 as 63
         norm_scale: float | str = "auto",
         match: bool = False,
+        init_scale: float | None = None,
         pretrained: bool = False,
         weights: str | None = None,
         distil: bool = False,
@@ -93,6 +96,7 @@ class Classifier(LightningModule):
             sites: The sites to replace: name globs, indices or slices. null is all of them.
             norm_scale: A factor on the scale of norm layers that feed replaced sites, or auto.
             match: Fit each new activation to the one it replaces. Trained weights are converted.
+            init_scale: Start each hidden layer's output at this RMS, such as 1, whatever the activation.
             pretrained: Start from timm's pretrained weights.
             weights: Start from a checkpoint or a published model.
             distil: Train converted weights towards the original's outputs, not towards the labels.
@@ -128,6 +132,11 @@ class Classifier(LightningModule):
             raise InputError(f"model.ema is a decay such as 0.999, at least 0 and below 1, not {ema}.")
         if freeze_epochs < 0:
             raise InputError(f"model.freeze_epochs must be 0 or more, not {freeze_epochs}.")
+        if init_scale is not None:
+            check_scale("model.init_scale", init_scale)
+            if pretrained or weights:
+                raise InputError("model.init_scale would wreck trained weights. It is for a fresh network.")
+        self._awaits_equal_start = init_scale is not None
 
         start = starting_network(self.hparams)
         self.network, self.original = start.network, start.original
@@ -180,7 +189,15 @@ class Classifier(LightningModule):
             keep_activations_in_sync_batchnorm(self.trainer)
 
     def prepare_fit(self, data: object, callbacks: list[Any]) -> None:
-        """Take the class weights from the data, and refuse to choose epochs on its test split."""
+        """Take the start and the class weights from the data, and let no test split choose an epoch."""
+        if self._awaits_equal_start:
+            if not isinstance(data, ImageData):
+                raise InputError(
+                    "init_scale needs an ImageData. On other data, call calibrate_init yourself."
+                )
+            images = self.normalise(data.sample_batch("train", EQUAL_START_IMAGES)[0].to(self.device))
+            calibrate_init(self.network, images, scale=self.hparams["init_scale"])
+            self._awaits_equal_start = False
         if self.hparams["distil"] and not self.original:
             raise InputError(
                 "there is nothing to convert or distil. That takes model.match, and trained weights with"
@@ -314,7 +331,7 @@ class Classifier(LightningModule):
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = about(checkpoint)
+        saved, self._awaits_equal_start = about(checkpoint), False
         self._base_model = saved.get("base_model")
         self._set_normalisation(saved["mean"], saved["std"])
         if "original" in saved and self.hparams["distil"]:
