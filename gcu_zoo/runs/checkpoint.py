@@ -1,19 +1,16 @@
 """What gcu-zoo keeps in a Lightning checkpoint, under the key `gcu_zoo`."""
 
-import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import check_format
-from gcu_zoo.runs.setting import upgraded
+from gcu_zoo.runs.upgrade import upgraded_setting
 
 _KEY = "gcu_zoo"
 NETWORK_PREFIX = "network."
-_BATCH_NORM_BUFFER = "num_batches_tracked"
 
 
 class Progress(TypedDict):
@@ -83,18 +80,10 @@ class Checkpoint:
         """The id, seed and setting of its run. Empty if it doesn't come from `fit`."""
         if not (run := self.about.get("run")):
             return {}
-        setting = upgraded(run["setting"], self.about["config"]["data"]["batch_size"], None, has_batch_norm)
+        setting = upgraded_setting(run["setting"], self.about["config"], None, has_batch_norm)
         return {"id": run["id"], "seed": run["seed"], "setting": setting}
 
     def as_start_of(self, record: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
         """The content, made the first checkpoint of a run that branches off it."""
         run = {"rows": [], "train_seconds": 0.0, **self.about.get("run", {}), **record, "stopped": False}
         return self.content | {_KEY: {**self.about, "config": config, "run": run}}
-
-
-def file_has_batch_norm(path: Path) -> bool | None:
-    """Told from the names in a checkpoint file, which takes no torch. None if there is no such file."""
-    with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(path) as archive:
-        names = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-        return _BATCH_NORM_BUFFER.encode() in names
-    return None

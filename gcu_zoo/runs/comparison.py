@@ -3,10 +3,9 @@
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from gcu_zoo.code_digest.entries import ACTIVATION_CODE
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import check_format, read_json, write_json
-from gcu_zoo.runs.setting import CONV, Setting
+from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, Setting
 
 COMPARISON_FILE = "comparison.json"
 # A trial's setting has the activation's label under CONV, its version under ACTIVATION_CODE, and these.

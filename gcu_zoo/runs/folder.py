@@ -12,10 +12,9 @@ from filelock import FileLock, Timeout
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import PARTIAL_SUFFIX, replacing, write_text
-from gcu_zoo.runs.checkpoint import file_has_batch_norm
 from gcu_zoo.runs.records import read_record
 from gcu_zoo.runs.result import check_result
-from gcu_zoo.runs.setting import NORM_BATCH, upgraded
+from gcu_zoo.runs.upgrade import upgraded_record
 from gcu_zoo.yaml_files import read_yaml
 
 CONFIG_FILE = "config.yaml"
@@ -156,16 +155,4 @@ class RunFolder:
     def _read(self, file: Path, has_batch_norm: bool | None) -> dict[str, Any] | None:
         if not file.exists():
             return None
-        record = read_record(file)
-        if NORM_BATCH not in record["setting"]:
-            if has_batch_norm is None:
-                has_batch_norm = file_has_batch_norm(self.checkpoint_file)
-            facts = self._batch_size(), record.get("processes"), has_batch_norm
-            record["setting"] = upgraded(record["setting"], *facts)
-        return record
-
-    def _batch_size(self) -> int | None:
-        # A damaged YAML file can raise nearly anything.
-        with suppress(Exception):
-            return int(read_yaml(self.config_file)["data"]["batch_size"])
-        return None
+        return upgraded_record(read_record(file), self.config_file, self.checkpoint_file, has_batch_norm)

@@ -7,11 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from gcu_zoo.code_digest.entries import USER_CODE
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import FORMAT
 from gcu_zoo.runs.comparison import TASK
-from gcu_zoo.runs.setting import PRECISION, value_of
+from gcu_zoo.runs.setting import PRECISION, USER_CODE, value_of
 
 FINISHED, DIVERGED = "finished", "diverged"
 FAILED = "failed"  # No result has this status: it is that of a run without one.

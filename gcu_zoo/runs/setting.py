@@ -4,6 +4,7 @@ Every config key is declared here, as part of the setting or as outside it. A te
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,10 @@ EPOCHS, PRECISION = "trainer.max_epochs", "trainer.precision"
 GLOBAL_BATCH = "global_batch_size"
 NORM_BATCH = "norm_batch_size"  # the images that batch norm sees at once, where that isn't the global batch
 HISTORY = "continued_from"  # set on a run whose setting changed on the way
+CALLBACKS = "trainer.callbacks"
+# The fingerprints of the user's own activations, and of the rest of their code that a run uses.
+ACTIVATION_CODE, CODE = "activation_code", "code"
+USER_CODE = "user_code"  # beside the setting: what tells whether a run of another release had the same code
 
 # Every setting has these.
 BASIC_KEYS = (
@@ -34,6 +39,7 @@ OPTIONAL_KEYS: dict[str, Any] = {
     "model.backbone_lr_scale": 1.0,
     "model.ema": 0.0,
     "model.init_scale": None,
+    "model.weighted_smoothing": True,
     "data.auto_augment": None,
     "data.mixup": 0.0,
     "data.cutmix": 0.0,
@@ -85,6 +91,16 @@ OUTSIDE_KEYS = (
     *("feature_maps.channels", "feature_maps.every_n_epochs"),
 )
 _MAPPING_PREFIXES = tuple(f"{key}." for key in MAPPING_KEYS)
+# To Lightning, 1 is one batch and 1.0 is all of them. Each of these has what stands for 1.0 in a setting.
+_ALL_BATCHES = {
+    "trainer.overfit_batches": "all",
+    "trainer.val_check_interval": None,
+    **{f"trainer.limit_{split}_batches": None for split in ("train", "val", "test")},
+}
+# Those of Lightning's callbacks and ours that leave training as it is. Any callback of the user's may act.
+_WATCHING = re.compile(
+    r"(lightning|gcu_zoo)\.[\w.]*(ProgressBar|Summary|Monitor|Checkpoint|GradientRMS|FeatureMaps)"
+)
 
 
 def setting_of(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,9 +118,10 @@ def keys_that_decide(entry: str) -> tuple[str, ...]:
 
 def comparable(setting: Setting) -> dict[str, Any]:
     """Without the entries that say nothing, so that it is the same whichever release wrote it."""
+    wholes = {k: v for k, v in _ALL_BATCHES.items() if isinstance(setting.get(k), float) and setting[k] == 1}
     return {
         key: value
-        for key, value in setting.items()
+        for key, value in {**setting, **wholes}.items()
         if key.startswith(_MAPPING_PREFIXES) or value not in (None, OPTIONAL_KEYS.get(key))
     }
 
@@ -137,7 +154,7 @@ def differing_keys(settings: Iterable[Setting]) -> list[str]:
 def differences(old: Setting, new: Setting) -> dict[str, tuple[Any, Any]]:
     """The old and the new value of each entry that changed, the history aside."""
     changed = (key for key in differing_keys([old, new]) if key != HISTORY)
-    return {key: (value_of(old, key), value_of(new, key)) for key in changed}
+    return {key: (value_of(comparable(old), key), value_of(comparable(new), key)) for key in changed}
 
 
 def norm_batch_size(setting: Setting, batch_size: int, processes: int, has_batch_norm: bool) -> int | None:
@@ -146,17 +163,26 @@ def norm_batch_size(setting: Setting, batch_size: int, processes: int, has_batch
     return seen if has_batch_norm and seen != setting[GLOBAL_BATCH] else None
 
 
-def upgraded(
-    setting: Setting, batch_size: int | None, processes: int | None, has_batch_norm: bool | None
-) -> dict[str, Any]:
-    """A stored setting with NORM_BATCH, which the first runs lack, from what else is known of its run.
+def named_activations(setting: Setting) -> set[str]:
+    """The words of a setting that may name an activation."""
+    naming = CONV, DENSE, "model.activation_args"
+    return {str(value).lower() for key, value in setting.items() if key.startswith(naming)}
 
-    Where nothing tells whether the network has batch norm, it is taken to, so that nothing pools wrongly.
-    """
-    if NORM_BATCH in setting or GLOBAL_BATCH not in setting:
-        return dict(setting)
-    if has_batch_norm is None:
-        has_batch_norm = setting.get("model.arch") not in ("compact_cnn", "vgg16")
-    batch_size = batch_size or setting[GLOBAL_BATCH] // (processes or 1)
-    processes = processes or setting[GLOBAL_BATCH] // batch_size
-    return {**setting, NORM_BATCH: norm_batch_size(setting, batch_size, processes, has_batch_norm)}
+
+def acting_objects(trainer: Mapping[str, Any], *keys: str) -> list[dict[str, Any]]:
+    """What these keys of a trainer's config name by a `class_path`, less the callbacks that only watch."""
+    specs = (s for key in keys for s in (trainer[key] if isinstance(trainer[key], list) else [trainer[key]]))
+    return [spec for spec in specs if isinstance(spec, dict) and not _WATCHING.fullmatch(spec["class_path"])]
+
+
+def callback_entries(trainer: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that the callbacks in a trainer's config decide."""
+
+    def described(spec: Mapping[str, Any]) -> str:
+        arguments = (f"{k}={v}" for k, v in spec.get("init_args", {}).items() if not str(v).startswith("/"))
+        return f"{spec['class_path'].rpartition('.')[2]}({', '.join(arguments)})"
+
+    callbacks = list(map(described, acting_objects(trainer, "callbacks")))
+    # When to validate matters only to a callback that acts on the scores.
+    when = "check_val_every_n_epoch", "val_check_interval"
+    return {CALLBACKS: callbacks or None} | {f"trainer.{k}": trainer[k] if callbacks else None for k in when}

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gcu_zoo.code_digest.entries import CODE, USER_CODE, in_current_terms, is_released
 from gcu_zoo.errors import InputError
 from gcu_zoo.runs.comparison import TASK
 from gcu_zoo.runs.folder import (
@@ -25,7 +24,8 @@ from gcu_zoo.runs.folder import (
 )
 from gcu_zoo.runs.records import ForeignFileError, read_record
 from gcu_zoo.runs.result import DIVERGED, FAILED, FINISHED
-from gcu_zoo.runs.setting import Setting, comparable, identity
+from gcu_zoo.runs.setting import USER_CODE, Setting, comparable, identity
+from gcu_zoo.runs.upgrade import classes_in_confusion_table, with_code_of
 
 GRADIENT = "grad_rms/"
 _RECORD_FILES = (RESULT_FILE, RECORD_FILE, TRIAL_FILE)
@@ -117,30 +117,18 @@ def read_run(path: Path) -> Run | None:
 
 
 def with_current_code_entries(runs: Sequence[Run]) -> list[Run]:
-    """Version 0.1 stored one digest of the imported files. Its runs pool with newer ones of those files."""
-    newer = {
-        identity(run.setting or {}) + str(run.record[USER_CODE]): run.record
-        for run in runs
-        if USER_CODE in run.record
-    }
+    """Runs of earlier releases pool with newer ones from the same `--import` files."""
+    with_code = (run for run in runs if USER_CODE in run.record)
+    newer = {identity(run.setting or {}) + str(run.record[USER_CODE]): run.record for run in with_code}
     return [
-        replace(run, setting=comparable(in_current_terms(run.setting, newer.values())))
-        if run.setting and CODE in run.setting and is_released(run.record["setting"])
-        else run
+        replace(run, setting=comparable(with_code_of(run.record, newer.values()))) if run.setting else run
         for run in runs
     ]
 
 
 def classes_scored(run: Run) -> int | None:
-    """How many classes the scored split has. The first runs show it only in their confusion matrix."""
-    if count := run.result.get("classes_scored"):
-        return count
-    with (
-        suppress(OSError, ValueError, csv.Error),
-        (run.folder / CONFUSION_TABLE).open(encoding="utf-8") as file,
-    ):
-        return sum(any(map(float, row[1:])) for row in list(csv.reader(file))[1:]) or None
-    return None
+    """How many classes the scored split has."""
+    return run.result.get("classes_scored") or classes_in_confusion_table(run.folder / CONFUSION_TABLE)
 
 
 def read_curves(run: Run) -> None:

@@ -1,21 +1,24 @@
 """The setting of a run that is about to start. `runs/setting.py` declares which keys belong to it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from gcu_zoo.compat.lightning_internals import syncs_batch_norm
 from gcu_zoo.models.registry import model_name
 from gcu_zoo.replace.norm_scale import parse_norm_scale
-from gcu_zoo.runs.setting import GLOBAL_BATCH, NORM_BATCH, norm_batch_size, setting_of
+from gcu_zoo.runs.setting import (
+    GLOBAL_BATCH,
+    NORM_BATCH,
+    acting_objects,
+    callback_entries,
+    norm_batch_size,
+    setting_of,
+)
 from gcu_zoo.training.assembly import Assembly
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.network import UNTOUCHED, activation_choice, has_batch_norm
 from gcu_zoo.training.run_code import code_entries
 from gcu_zoo.training.starting_weights import starting_weights
-from gcu_zoo.training.trainer import ZooTrainer
-
-_WATCHING_CALLBACKS = ("ProgressBar", "Summary", "Monitor", "Checkpoint", "GradientRMS", "FeatureMaps")
 
 
 def run_setting(run: RunDescription, built: Assembly) -> dict[str, Any]:
@@ -25,17 +28,19 @@ def run_setting(run: RunDescription, built: Assembly) -> dict[str, Any]:
         # ImageData keeps each of its arguments, in its one spelling, under the same name.
         "data": {key: getattr(data, key) for key in run.config["data"]}
         | {"val_fraction": data.val_fraction or None},
-        "trainer": _trainer_values(run.config["trainer"], trainer),
+        "trainer": run.config["trainer"]
+        | {"max_epochs": trainer.max_epochs, "sync_batchnorm": syncs_batch_norm(trainer)},
     }
-    setting = setting_of(
-        {f"{name}.{key}": sections[name][key] for name in sections for key in sections[name]}
-    )
+    values = {f"{name}.{key}": sections[name][key] for name in sections for key in sections[name]}
+    setting = setting_of(values | callback_entries(run.config["trainer"]))
     setting["data.fingerprint"] = data.fingerprint
     setting[GLOBAL_BATCH] = data.batch_size * trainer.world_size * trainer.accumulate_grad_batches
     setting[NORM_BATCH] = norm_batch_size(
         setting, data.batch_size, trainer.world_size, has_batch_norm(built.model.network)
     )
-    return setting | code_entries(setting, _acting_objects(run.config["trainer"]))
+    return setting | code_entries(
+        setting, acting_objects(run.config["trainer"], "callbacks", "plugins", "strategy", "accelerator")
+    )
 
 
 def _model_values(run: RunDescription, model: Classifier) -> dict[str, Any]:
@@ -59,41 +64,3 @@ def _weights_digest(run: RunDescription) -> str | None:
     if run.checkpoint and source == run.checkpoint.about["config"]["model"]["weights"]:
         return run.checkpoint.about["run"]["setting"]["model.weights"]  # the source may be gone by now
     return starting_weights(source).sha256[:16]
-
-
-def _trainer_values(given: Mapping[str, Any], trainer: ZooTrainer) -> dict[str, Any]:
-    values = {key: value for key, value in given.items() if not _is_no_limit(key, value)}
-    values.update(
-        max_epochs=trainer.max_epochs,
-        sync_batchnorm=syncs_batch_norm(trainer),
-        callbacks=[*map(_described, _acting_callbacks(given))] or None,
-    )
-    if not values["callbacks"]:  # when to validate matters only to a callback that acts on the scores
-        del values["check_val_every_n_epoch"], values["val_check_interval"]
-    return values
-
-
-def _is_no_limit(key: str, value: Any) -> bool:
-    """Whether a limit is the fraction 1.0. The whole number 1 is one batch."""
-    return key.startswith("limit_") and isinstance(value, float) and value == 1
-
-
-def _acting_objects(given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    others = (spec for key in ("plugins", "strategy", "accelerator") for spec in _named_classes(given[key]))
-    return [*_acting_callbacks(given), *others]
-
-
-def _acting_callbacks(given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    specs = _named_classes(given["callbacks"])
-    return [spec for spec in specs if not spec["class_path"].endswith(_WATCHING_CALLBACKS)]
-
-
-def _named_classes(value: Any) -> list[dict[str, Any]]:
-    return [spec for spec in (value if isinstance(value, list) else [value]) if isinstance(spec, dict)]
-
-
-def _described(spec: Mapping[str, Any]) -> str:
-    arguments = (
-        f"{key}={value}" for key, value in spec.get("init_args", {}).items() if str(value)[:1] != "/"
-    )
-    return f"{spec['class_path'].rpartition('.')[2]}({', '.join(arguments)})"

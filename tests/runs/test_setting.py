@@ -9,7 +9,6 @@ from tiny_runs import TINY, checkpoint_of, files_of, result_of
 from gcu_zoo.runs import setting
 from gcu_zoo.runs.stored import read_run
 from gcu_zoo.training.config.parser import config_keys
-from gcu_zoo.training.config.parsing import describe_run
 from gcu_zoo.training.preflight import check_settings
 
 RESNET = [*TINY, "--model.arch=resnet20", "--trainer.limit_train_batches=2", "--trainer.max_epochs=1"]
@@ -29,11 +28,24 @@ def test_every_config_key_is_declared_once_as_part_of_the_setting_or_outside_it(
     assert not {key for key in declared if not key.startswith("trainer.")} - config_keys()
 
 
-def test_each_optional_keys_default_is_the_old_behaviour():
-    config = describe_run("fit", []).config
-    assert {
-        key: config[key.split(".")[0]][key.split(".")[1]] for key in setting.OPTIONAL_KEYS
-    } == setting.OPTIONAL_KEYS
+def test_the_default_run_has_every_optional_feature_off():
+    assert not setting_for("--data.dataset=digits").keys() & setting.OPTIONAL_KEYS.keys()
+
+
+@pytest.mark.parametrize("key", ["overfit_batches", "limit_train_batches", "val_check_interval"])
+def test_one_batch_is_not_all_of_them(key):
+    one, whole, none = (setting.identity({f"trainer.{key}": value}) for value in (1, 1.0, None))
+    assert one not in (whole, none) and (whole == none) == (key != "overfit_batches")
+
+
+def test_only_the_libraries_own_callbacks_are_taken_to_watch():
+    paths = "lightning.pytorch.callbacks.LearningRateMonitor", "gcu_zoo.GradientRMS", "mine.LossMonitor"
+    trainer = {"callbacks": [{"class_path": path} for path in paths]}
+    entries = setting.callback_entries(trainer | {"check_val_every_n_epoch": 2, "val_check_interval": None})
+    assert setting.comparable(entries) == {
+        "trainer.callbacks": ["LossMonitor()"],
+        "trainer.check_val_every_n_epoch": 2,
+    }
 
 
 def test_a_key_that_a_setting_lacks_reads_as_the_old_behaviour():
