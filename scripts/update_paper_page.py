@@ -4,7 +4,9 @@ A comment such as <!-- table2: Activation; n; Swing --> stands above each table.
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
 full-width runs, and `against_gcuN` compares its Swish and Mish rows with GCU. `widths` covers Table 2's first
 two rows at every width. `best_rates` covers the runs of sweeps/narrow_best_rates, `first_choice` leaves out
-ReLU's second rate, and `rates` is the table that chose the rates.
+ReLU's second rate, and `rates` is the table that chose the rates. Any other name is a folder of
+docs/results, in which each row may have a rate of its own. In place of the columns, the word `controls` takes
+the sentences on how much of a lead remains without oscillation and with an equal start.
 """
 
 import argparse
@@ -21,7 +23,7 @@ from gcu_zoo.runs.setting import CONV
 from gcu_zoo.runs.stored import Run, find_runs, read_curves
 from gcu_zoo.tables import markdown_table
 
-MARKED_TABLE = re.compile(r"^<!-- (\w+): (.+) -->\n(?:\n(?:\|.*\n)+)?", re.MULTILINE)
+MARKED_TABLE = re.compile(r"^<!-- (\w+): (.+) -->\n(?:\n(?:(?:\||- ).*\n)+)?", re.MULTILINE)
 LAST_EPOCHS = 5  # At a high rate, one epoch's accuracy swings too much to choose by.
 SECOND_CHOICE = ("relu", 0.00025)
 
@@ -34,9 +36,8 @@ def report_blocks(
         for run in runs:
             shutil.copytree(run.folder, Path(scratch) / run.folder.name)
         report = load_report(Path(scratch), select=select, baseline=baseline)
-        # The rates were chosen in a sweep of their own, which did try lower and higher ones.
-        if warnings := [line for line in report.warnings if "model.lr chosen for" not in line]:
-            raise SystemExit("\n".join(warnings))
+        if report.warnings:
+            raise SystemExit("\n".join(report.warnings))
         for plot in report.path.parent.glob("report_*.png"):
             image = f"images/{plot.name.replace('report', name)}"
             if image in page:
@@ -76,15 +77,23 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
     first_choice = [
         run for run in at_best_rates if (run.result["conv_activation"], run.result["lr"]) != SECOND_CHOICE
     ]
-    return reports | {
+    reports |= {
         "widths": report_blocks("widths", pair, docs, page),
         "rates": [rates_table(find_runs(docs / "results/narrow_rates"))],
         "best_rates": report_blocks("best_rates", at_best_rates, docs, page, select="model.lr"),
         "first_choice": report_blocks("first_choice", first_choice, docs, page, select="model.lr"),
     }
+    for name in {name for name, _ in MARKED_TABLE.findall(page)} - reports.keys():
+        runs = find_runs(docs / "results" / name)
+        has_rates = len({run.result.get("lr") for run in runs}) > 1
+        reports[name] = report_blocks(name, runs, docs, page, select="model.lr" if has_rates else None)
+    return reports
 
 
 def table_with(columns: list[str], blocks: list[str]) -> str:
+    if columns == ["controls"]:
+        lines = (line for block in blocks for line in block.splitlines())
+        return "".join(f"{line}\n" for line in lines if line.startswith("- ") and " remains " in line)
     for block in blocks:
         rows = [line.removeprefix("| ").removesuffix(" |").split(" | ") for line in block.splitlines()]
         # A title may repeat, so each column is looked for after the one before.

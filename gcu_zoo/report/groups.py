@@ -3,8 +3,8 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean, mode
@@ -12,6 +12,7 @@ from typing import Any
 
 from gcu_zoo.code_digest.entries import ACTIVATION_CODE
 from gcu_zoo.report.metrics import Metric
+from gcu_zoo.report.question import INIT_SCALE_KEYS, has_equal_start
 from gcu_zoo.report.statistics import Estimate, estimate, is_at_chance, is_within_luck, swing
 from gcu_zoo.runs.comparison import PARAMS
 from gcu_zoo.runs.result import DIVERGED, FAILED, FINISHED
@@ -42,6 +43,7 @@ class Group:
     details: dict[str, str] = field(default_factory=dict)  # by key, the words that set this group apart
     recipe_keys: Sequence[str] = ()  # those of the details that its baseline shares
     rivals: list["Group"] = field(default_factory=list)  # the settings that --select chose this one from
+    is_tuned: bool = False  # Its rivals hold the tries that chose it, and its own runs are on fresh seeds.
 
     @property
     def label(self) -> str:
@@ -53,7 +55,7 @@ class Group:
 
     @property
     def recipe_label(self) -> str:
-        return ", ".join(self.details[key] for key in self.recipe_keys)
+        return ", ".join(self.details[key] for key in self.recipe_keys if key in self.details)
 
     def label_without(self, keys: Sequence[str]) -> str:
         words = ", ".join(word for key, word in self.details.items() if key not in keys)
@@ -67,6 +69,13 @@ class Group:
     def matched(self) -> bool:
         return bool(value_of(self.setting, MATCH)) and self.activations != (NATIVE, NATIVE)
 
+    @property
+    def seeds(self) -> set[int | None]:
+        return {run.seed for run in self.runs}
+
+    def on_seeds(self, seeds: Container[int | None]) -> "Group":
+        return replace(self, runs=[run for run in self.runs if run.seed in seeds])
+
     @cached_property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.status == FINISHED]
@@ -78,7 +87,7 @@ class Group:
     @property
     def lost_share(self) -> float:
         """Of all its runs, those that gave no figure."""
-        return 1 - len(self.finished) / len(self.runs)
+        return 1 - len(self.finished) / len(self.runs) if self.runs else 1
 
     @property
     def broken_share(self) -> float:
@@ -89,7 +98,7 @@ class Group:
     @cached_property
     def tried_runs(self) -> list[Run]:
         """Its own runs, and those that it was chosen over."""
-        return [run for rival in self.rivals or [self] for run in rival.runs]
+        return [run for group in dict.fromkeys([self, *self.rivals]) for run in group.runs]
 
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
@@ -197,9 +206,8 @@ def label_and_sort(groups: list[Group], selected: Sequence[str] = ()) -> None:
             given = [key for key in given if key != ACTIVATION_CODE]
         group.name = ("matched " if group.matched else "") + (f"{conv}/{dense}" if DENSE in keys else conv)
         group.recipe_keys = recipe
-        group.details = {
-            key: f"{names[key]} {show(value_of(group.setting, key))}" for key in (*given, *recipe)
-        }
+        named = [k for k in (*given, *recipe) if k not in INIT_SCALE_KEYS or has_equal_start(group.setting)]
+        group.details = {key: f"{names[key]} {show(value_of(group.setting, key))}" for key in named}
     groups.sort(
         key=lambda group: (
             [value_order(value_of(group.setting, key)) for key in recipe],

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
-from gcu_zoo.report.document import Block, Bullets, Command, Heading, Picture, Table
+from gcu_zoo.report.document import Answer, Block, Bullets, Command, Heading, Intervals, Picture, Table
 from gcu_zoo.report.metrics import BLANK
 
 _PREAMBLE = r"""% Compile with pdflatex. Its tables and figures need only booktabs and graphicx.
@@ -23,6 +23,10 @@ _PREAMBLE = r"""% Compile with pdflatex. Its tables and figures need only bookta
 \begin{document}"""
 _ROWS_A_PAGE = 40
 _LONGEST_CELL = 200  # TeX can't measure a row that is wider than a few metres.
+_GREEK = (
+    *("alpha", "beta", "gamma", "delta", "epsilon", "eta", "theta", "lambda"),
+    *("mu", "pi", "rho", "sigma", "tau", "phi", "psi", "omega"),
+)
 _SIGNS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     # After the end of a row, LaTeX would take these for its options.
@@ -44,31 +48,14 @@ _SIGNS = {
     "”": "''",
     **{
         unicodedata.lookup(f"GREEK SMALL LETTER {name.upper().replace('LAMBDA', 'LAMDA')}"): f"$\\{name}$"
-        for name in [
-            "alpha",
-            "beta",
-            "gamma",
-            "delta",
-            "epsilon",
-            "eta",
-            "theta",
-            "lambda",
-            "mu",
-            "pi",
-            "rho",
-            "sigma",
-            "tau",
-            "phi",
-            "psi",
-            "omega",
-        ]
+        for name in _GREEK
     },
 }
-_NUMBER = re.compile(rf"[-+<]? ?\d[-+\d.,e ±to]*|{BLANK}")
+_NUMBER = re.compile(rf"[-+<×]? ?\d[-+\d.,e ±×to]*|{BLANK}")
 
 
 def as_latex(blocks: Iterable[Block]) -> str:
-    return "\n\n".join([_PREAMBLE, *map(_latex, blocks), r"\end{document}"]) + "\n"
+    return "\n\n".join([_PREAMBLE, *filter(None, map(_latex, blocks)), r"\end{document}"]) + "\n"
 
 
 def latex_text(text: object) -> str:
@@ -92,6 +79,10 @@ def _latex(block: Block) -> str:
         case Heading(level, text):
             start = "\\placefloats\n" if level == 2 else ""
             return f"{start}\\{'sub' * (level - 1)}section*{{{latex_text(text)}}}"
+        case Answer(text):
+            return f"\\textbf{{{latex_text(text)}}}"
+        case Intervals():
+            return ""
         case Bullets(items):
             return _environment("itemize", "", [f"\\item {latex_text(item)}" for item in items])
         case Table():

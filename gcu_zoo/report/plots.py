@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from gcu_zoo.report.groups import Group, is_replacement_key, show
-from gcu_zoo.report.metrics import ACCURACY, LOSS, Metric
-from gcu_zoo.report.question import usual_mode
+from gcu_zoo.report.metrics import ACCURACY, LOSS, Metric, certain_mode
 from gcu_zoo.report.sections import Section
 from gcu_zoo.report.selection import key_names
+from gcu_zoo.report.statistics import spans_tenfold
 from gcu_zoo.report.tables import split_name
 from gcu_zoo.runs.setting import canonical
 from gcu_zoo.runs.stored import GRADIENT
@@ -26,6 +26,7 @@ MAX_RECIPES, MAX_PANELS, MAX_LAYERS, MAX_CURVES, MAX_LINES = 8, 12, 8, 3, 28
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
+_MARKERS = "os^Dv<>"
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -100,7 +101,8 @@ def _logged_metrics(section: Section) -> list[Metric]:
     # A figure that was logged once, such as a test score, is drawn only where nothing else was logged.
     logged = [name for name, length in lengths.items() if length > 1] or list(lengths)
     order = dict.fromkeys([*(metric.name for metric in section.metrics if metric.name in logged), *logged])
-    return [Metric(name, name, usual_mode(name) == "min") for name in order]
+    # A curve that isn't known to rise is drawn as a loss, which may get a log scale.
+    return [Metric(name, name, certain_mode(name) != "max") for name in order]
 
 
 def _draw_curve(axes: Axes, group: Group, metric: Metric, style: dict[str, Any]) -> None:
@@ -157,40 +159,50 @@ def _gradients(section: Section) -> Iterator[Plot]:
     yield "gradients", caption + cuts, figure
 
 
-def _selection(
-    section: Section,
-    look: dict[Group, dict[str, Any]],
-) -> Iterator[Plot]:
-    metric = section.question.chooser
-    if not metric or len(section.question.selected) > 1:
+def _selection(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[Plot]:
+    """A panel for each key that is a number. With one key the points form a curve, and else a cloud."""
+    metric, ranges = section.question.chooser, section.question.ranges
+    tried = {g: rivals for g in section.groups if (rivals := [r for r in g.rivals if r.finished])}
+    everyone = [rival for rivals in tried.values() for rival in rivals]
+    names = {
+        key: name
+        for key, name in list(key_names(section).items())[:MAX_PANELS]
+        if all(type(rival.setting.get(key)) in (int, float) for rival in everyone)
+    }
+    if not (metric and names and 0 < len(tried) <= MAX_PANELS):
         return
-    ((key, name),) = key_names(section).items()
-    groups = [group for group in section.groups if group.finished]
-    values = [rival.setting.get(key) for group in groups for rival in group.rivals]
-    if not groups or len(groups) > MAX_PANELS or not all(type(v) in (int, float) for v in values):
-        return
-    figure, axes = _single_plot(section, name, metric.title)
-    recipes = list(dict.fromkeys(group.recipe_label for group in groups))
-    for group in groups:
-        style: dict[str, Any] = look[group] | (
-            {"linestyle": _LINES[recipes.index(group.recipe_label) % 4]} if recipes[1:] else {}
-        )
-        rivals = [rival for rival in group.rivals if rival.finished]
-        means, sds = _means_and_sds([rival.values(metric.name) for rival in rivals], metric)
-        xs = [rival.setting[key] for rival in rivals]
-        axes.errorbar(
-            xs, means, sds, marker=".", capsize=3, label=_plain(group.label_without([key])), **style
-        )
-        axes.plot(
-            group.setting[key], means[rivals.index(group)], "o", ms=11, mfc="none", c=look[group]["color"]
-        )
-    low, high = axes.get_ylim()
-    axes.set_ylim(
-        max(low, metric.bounds[0] * metric.scale), min(high, metric.bounds[1] * metric.scale * 1.01)
+    columns = min(len(names), 2)
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(2.8 + 3.6 * columns, 0.8 + 3.4 * rows), layout="constrained")
+    figure.suptitle(_plain(section.title))
+    recipes = list(dict.fromkeys(group.recipe_label for group in tried))
+    for panel, (key, name) in enumerate(names.items(), 1):
+        axes = figure.add_subplot(rows, columns, panel, xlabel=_plain(name), ylabel=_plain(metric.title))
+        for number, (group, rivals) in enumerate(tried.items()):
+            style: dict[str, Any] = look[group] | {"marker": _MARKERS[number % len(_MARKERS)], "ms": 4}
+            if section.question.selected[1:]:
+                style["linestyle"] = "none"
+            elif recipes[1:]:
+                style["linestyle"] = _LINES[recipes.index(group.recipe_label) % 4]
+            means, sds = _means_and_sds([rival.values(metric.name) for rival in rivals], metric)
+            xs = [rival.setting[key] for rival in rivals]
+            label = _plain(group.label_without(section.question.selected))
+            axes.errorbar(xs, means, None if group.is_tuned else sds, capsize=3, label=label, **style)
+            chosen = [rival.setting for rival in rivals].index(group.setting)
+            axes.plot(xs[chosen], means[chosen], "o", ms=11, mfc="none", c=style["color"])
+        if metric.lower_is_better and spans_tenfold([rival.values(metric.name) for rival in everyone]):
+            axes.set_yscale("log")
+        else:
+            low, high = axes.get_ylim()
+            least, most = (end * metric.scale for end in metric.bounds)
+            axes.set_ylim(max(low, least), min(high, most * 1.01))
+        ticks = sorted({rival.setting[key] for rival in everyone}.union(ranges.get(key, ())))
+        _tick_at(axes, ticks, [show(tick) for tick in ticks])
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", fontsize="small")
+    what = "each try that finished" if ranges else "mean and SD over the seeds that finished"
+    caption = (
+        f"{metric.title} at each value of {' and '.join(names.values())}: {what}. Rings mark the choice."
     )
-    ticks = sorted({rival.setting[key] for group in groups for rival in group.rivals})
-    _tick_at(axes, ticks, [show(tick) for tick in ticks])
-    caption = f"Each value of {name}: mean and SD over the seeds that finished. Rings mark the choice."
     yield "selection", caption, figure
 
 
@@ -209,9 +221,9 @@ def _parameters(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator
     if not any(line[0].fact("parameters") != line[-1].fact("parameters") for line in lines.values()):
         return
     one_line_each = len({_replacement(line[0], selected) for line in lines.values()}) == len(lines)
-    figure, axes = _single_plot(
-        section, "Parameters", f"{split_name(section).title()} {metric.words_and_unit}"
-    )
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    ylabel = f"{split_name(section).title()} {metric.words_and_unit}"
+    axes = figure.add_subplot(title=_plain(section.title), xlabel="Parameters", ylabel=ylabel)
     places = {group: place for place, group in enumerate(section.groups)}
     for line in sorted(lines.values(), key=lambda line: places[line[0]])[:MAX_LINES]:
         first = line[0]
@@ -225,15 +237,9 @@ def _parameters(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator
     # Sizes that differ by a few learnable parameters share a tick.
     ticks = sorted({float(f"{g.fact('parameters'):.3g}") for line in lines.values() for g in line})
     _tick_at(axes, ticks, [f"{size / 1e6:g}M" if size >= 1e6 else f"{size / 1e3:g}k" for size in ticks])
+    axes.legend(fontsize="small")
     caption = "The final figure against the size of the network: mean and SD over seeds."
     yield "parameters", caption + _cut(MAX_LINES, len(lines), "lines"), figure
-
-
-def _single_plot(section: Section, xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
-    return figure, figure.add_subplot(
-        title=_plain(section.title), xlabel=_plain(xlabel), ylabel=_plain(ylabel)
-    )
 
 
 def _tick_at(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
@@ -241,7 +247,6 @@ def _tick_at(axes: Axes, ticks: Sequence[float], labels: Sequence[str]) -> None:
     if len(ticks) <= 8:
         axes.set_xticks(ticks, labels)
         axes.xaxis.set_minor_locator(NullLocator())
-    axes.legend(fontsize="small")
 
 
 def _means_and_sds(samples: Sequence[Sequence[float]], metric: Metric) -> tuple[list[float], list[float]]:

@@ -1,64 +1,100 @@
-"""What a section of a report is asked: by which figure, against which baselines, and how a rate is chosen."""
+"""What a section of a report is asked: by which figure, against which baselines, and by which test."""
 
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
 
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.report.metrics import IMAGE_METRICS, Metric
-from gcu_zoo.report.statistics import UNBOUNDED
+from gcu_zoo.files import check_format, read_json, write_json
+from gcu_zoo.report.metrics import ERROR_NAMES, IMAGE_METRICS, SHARE_NAMES, Metric, bare_name, certain_mode
+from gcu_zoo.report.statistics import FIXED, UNBOUNDED, Design
 from gcu_zoo.runs.comparison import COMPARISON_FILE, PARAMS, ComparisonRecord
-from gcu_zoo.runs.setting import differing_keys
+from gcu_zoo.runs.setting import Setting, differing_keys
 from gcu_zoo.runs.stored import Run
 
 MODES = "max", "min"
-_ERROR_WORDS = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "residual"}
-_SHARE_WORDS = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "iou"}
-_SCORE_WORDS = _SHARE_WORDS | {"psnr", "ssim", "r2", "reward"}
+SWEEP_QUESTION_FILE = "sweep_question.json"
+INIT_SCALE_KEYS = "model.init_scale", f"{PARAMS}init_scale"
+# The seed of the tries that choose a setting. No count of seeds reaches it, so the others are fresh.
+TUNING_SEED = 700_001
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `load_report`. None leaves the default, or what `compare` was given."""
+    """The arguments of `load_report`. What is left out is as `compare` or `sweep` had it, or the default."""
 
     baselines: Sequence[str] = ()
     metric: str | None = None
     mode: str | None = None
-    select: str | None = None
+    select: Sequence[str] = ()
+    select_mode: str | None = None
     detect: float | None = None
+    paired: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.mode not in (None, *MODES):
-            raise unknown_name("mode", self.mode, MODES)
+        for name, mode in ("mode", self.mode), ("select_mode", self.select_mode):
+            if mode not in (None, *MODES):
+                raise unknown_name(name, mode, MODES)
+        if not all(isinstance(name, str) for name in (self.metric or "", *self.baselines, *self.select)):
+            raise InputError("baseline, metric and select take names, such as 'relu' or 'model.lr'.")
         if self.detect is not None and not (
             isinstance(self.detect, int | float) and 0 < self.detect < math.inf
         ):
             raise InputError(f"detect must be a positive number, not {self.detect!r}.")
+        if self.paired not in (None, True, False):
+            raise InputError(f"paired must be True or False, not {self.paired!r}.")
+
+    def over(self, earlier: "Request") -> "Request":
+        """With what it leaves out taken from `earlier`. A size to detect belongs to its own metric."""
+        if self.metric and self.metric.lower() != (earlier.metric or "accuracy").lower():
+            earlier = replace(earlier, detect=None)
+        given: dict[str, Any] = {
+            name: value for name, value in asdict(self).items() if value or value is False
+        }
+        return replace(earlier, **given)
+
+    def write(self, folder: Path) -> None:
+        """Mark a folder as one whose seeds `sweep` added until this question was decided."""
+        write_json(folder / SWEEP_QUESTION_FILE, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Request | None":
+        if not (file := folder / SWEEP_QUESTION_FILE).exists():
+            return None
+        content = read_json(file)
+        check_format(content.get("format"), file)
+        return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
 
 
 @dataclass(frozen=True)
 class Question:
     metric: Metric
     baselines: Sequence[str]  # With none, it is the untouched network or else ReLU.
+    design: Design = FIXED
+    detect: float | None = None  # the difference that matters, in the metric's stored scale
     selected: Sequence[str] = ()  # the keys of which each activation keeps its best values
     chooser: Metric | None = None  # the figure that says which are best
-    detect: float | None = None  # the difference that seeds are counted for, in the metric's own scale
+    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the keys that were tuned
 
 
-def question_for_fits(request: Request) -> Question:
+def question_for_fits(request: Request, runs: Sequence[Run] = ()) -> Question:
+    """What a sweep with automatic seeds was asked, if one made these runs, with what `request` changes."""
+    folders = dict.fromkeys(folder for run in runs for folder in run.folder.absolute().parents)
+    asked = next(filter(None, map(Request.read, folders)), None)
+    request = request.over(asked) if asked else request
     if not (metric := IMAGE_METRICS.get((request.metric or "accuracy").lower())):
         raise unknown_name("metric", request.metric, IMAGE_METRICS)
-    if request.mode and (request.mode == "min") != metric.lower_is_better:
-        raise InputError(
-            f"mode {request.mode} doesn't suit {metric.name}. Only trials of compare() need a mode."
-        )
-    detect = request.detect or (1 if metric.is_percent else None)
-    question = Question(metric, request.baselines, detect=detect and detect / metric.scale)
+    for mode in request.mode, request.select_mode:
+        if mode and (mode == "min") != metric.lower_is_better:
+            raise InputError(f"mode {mode} doesn't suit {metric.name}. Only trials of compare() need a mode.")
+    design = Design(bool(request.paired), anytime=asked is not None)
+    question = Question(metric, request.baselines, design, request.detect and request.detect / metric.scale)
     if not request.select:
         return question
     chooser = replace(metric, name=f"val_{metric.name}", words=f"validation {metric.words}")
-    return replace(question, selected=[request.select], chooser=chooser)
+    return replace(question, selected=list(dict.fromkeys(request.select)), chooser=chooser)
 
 
 def question_for_trials(request: Request, record: ComparisonRecord, runs: Sequence[Run]) -> Question:
@@ -66,25 +102,54 @@ def question_for_trials(request: Request, record: ComparisonRecord, runs: Sequen
     name = request.metric or record.metric
     if not name:
         raise InputError(f"{runs[0].folder.parent} has no {COMPARISON_FILE}, so give --metric and --mode.")
+    if request.select[1:]:
+        raise InputError("for trials, select names one returned figure, which chooses among all the keys.")
+    select = next(iter(request.select), record.select)
     returned = {figure for run in runs for figure in run.figures}
-    for what, figure in ("metric", request.metric), ("figure to select by", request.select):
+    for what, figure in ("metric", request.metric), ("figure to select by", request.select and select):
         if figure and returned and figure not in returned:
             raise unknown_name(what, figure, returned)
     as_stored = record if name == record.metric else ComparisonRecord(record.name)
-    if not (mode := request.mode or as_stored.mode or usual_mode(name)):
-        raise InputError(f"is a higher {name} better, or a lower? Say so with --mode max or --mode min.")
+    mode = metric_mode(name, request.mode or as_stored.mode)
     metric = trial_metric(name, mode, runs, as_stored.bounds)
+    design = Design(bool(request.paired))
     question = Question(
-        metric, request.baselines or record.baselines, detect=request.detect or as_stored.detect
+        metric, request.baselines or record.baselines, design, request.detect or as_stored.detect
     )
-    if not (select := request.select or record.select):
+    settings = [run.setting or {} for run in runs]
+    keys = [key for key in differing_keys(settings) if key.startswith(PARAMS)]
+    # An equal start beside the usual one is a control, so both stay in the report.
+    if not all(map(has_equal_start, settings)):
+        keys = [key for key in keys if key not in INIT_SCALE_KEYS]
+    if not (select and keys):
         return question
-    select_mode = record.select_mode if select == record.select else None
-    if not select_mode and usual_mode(select) != usual_mode(name):
-        select_mode = usual_mode(select)
-    chooser = metric if select == name else trial_metric(select, select_mode or mode, runs)
-    keys = [key for key in differing_keys(run.setting or {} for run in runs) if key.startswith(PARAMS)]
-    return replace(question, selected=keys, chooser=chooser) if keys else question
+    given = request.select_mode or (record.select_mode if select == record.select else None)
+    chooser = metric if select == name else trial_metric(select, selecting_mode(select, given, metric), runs)
+    return replace(question, selected=keys, chooser=chooser)
+
+
+def has_equal_start(setting: Setting) -> bool:
+    """A grid's None is stored as a word."""
+    return any(setting.get(key) not in (None, "None", 0) for key in INIT_SCALE_KEYS)
+
+
+def metric_mode(name: str, given: str | None) -> str:
+    if mode := given or certain_mode(name):
+        return mode
+    raise _unknown_direction(name, "mode")
+
+
+def selecting_mode(select: str, given: str | None, metric: Metric) -> str:
+    """The metric on another split, such as `val_score` or plain `val`, points the same way as the metric."""
+    if not given and bare_name(select) in ("", bare_name(metric.name)):
+        return "min" if metric.lower_is_better else "max"
+    if mode := given or certain_mode(select):
+        return mode
+    raise _unknown_direction(select, "select_mode")
+
+
+def _unknown_direction(name: str, key: str) -> InputError:
+    return InputError(f"is a higher {name} better, or a lower? Give {key} 'max' or 'min' (report: --{key}).")
 
 
 def trial_metric(
@@ -98,20 +163,9 @@ def trial_metric(
         )
         if outside := [value for value in values if not low <= value <= high]:
             raise InputError(f"a trial's {name} is {outside[0]:g}, outside the bounds {low:g} to {high:g}.")
-    elif _words(name) & _SHARE_WORDS and not _words(name) & _ERROR_WORDS:
+    elif bare_name(name) in SHARE_NAMES:
         low, high = 0, 1 if max(values, default=0) <= 1 else 100
     else:
-        low, high = (0, math.inf) if _words(name) & _ERROR_WORDS else UNBOUNDED
+        low, high = (0, math.inf) if bare_name(name) in ERROR_NAMES else UNBOUNDED
     fits = all(low <= value <= high for value in values)
     return Metric(name, name, mode == "min", (low, high) if fits else UNBOUNDED)
-
-
-def usual_mode(name: str) -> str | None:
-    """Which way is better for a figure such as `val_loss` or `test/acc`. None where the name doesn't say."""
-    words = _words(name)
-    return "min" if words & _ERROR_WORDS else "max" if words & _SCORE_WORDS else None
-
-
-def _words(name: str) -> set[str]:
-    words = set(re.findall(r"[a-z0-9]+", name.lower()))
-    return set() if words & {"neg", "negative", "minus"} else words

@@ -46,7 +46,7 @@ class Collection:
     @property
     def groups(self) -> list[Group]:
         """Those that a selection passed over too."""
-        return [rival for s in self.sections for group in s.groups for rival in group.rivals or [group]]
+        return list(dict.fromkeys(rival for s in self.sections for g in s.groups for rival in (g, *g.rivals)))
 
     @property
     def runs(self) -> list[Run]:
@@ -89,7 +89,8 @@ def _add_fits(found: Collection, runs: Sequence[Run], request: Request) -> None:
     alike = Counter(key[:2] for key in members)
     for (data, arch, digest), part in sorted(members.items()):
         title = f"{arch} on {data}" + (f" (data {digest[:8]})" if alike[data, arch] > 1 else "")
-        found.sections.append(Section(title, part, question_for_fits(request), list(IMAGE_METRICS.values())))
+        question = question_for_fits(request, [run for group in part for run in group.runs])
+        found.sections.append(Section(title, part, question, list(IMAGE_METRICS.values())))
 
 
 def _add_trials(found: Collection, folder: Path, runs: Sequence[Run], request: Request) -> None:

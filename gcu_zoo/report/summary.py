@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gcu_zoo.report.metrics import ratio_from
 from gcu_zoo.report.sections import Section
 from gcu_zoo.report.verdict import Comparison
 from gcu_zoo.runs.comparison import PARAMS
@@ -40,7 +41,8 @@ def _row(section: Section, comparison: Comparison) -> dict[str, Any]:
     }
     epochs = group.epochs_to_reach(base) if base else None
     level, swing = group.gradient_figures()
-    low, high = test.interval if test else (None, None)
+    low, high = test.interval if test and not test.is_ratio else (None, None)
+    ratios = map(ratio_from, (test.estimate, *test.interval)) if test and test.is_ratio else [None] * 3
     row = {
         "label": group.label,
         **({"task": section.title, "activation": group.name} if section.has_trials else {}),
@@ -68,12 +70,13 @@ def _row(section: Section, comparison: Comparison) -> dict[str, Any]:
         "difference": comparison.difference,
         "difference_low": low,
         "difference_high": high,
-        "hedges_g": test and test.hedges_g,
+        **dict(zip(("ratio", "ratio_low", "ratio_high"), ratios, strict=True)),
+        "hedges_g": comparison.tested and comparison.tested.hedges_g,
         "p": test and test.p,
         "p_holm": test and test.p_holm,
         "verdict": comparison.verdict,
         "divergence_p_holm": comparison.divergence and comparison.divergence.p_holm,
-        "detect": comparison.detect,
+        "detect": comparison.detect or section.question.detect,
         "seeds_needed": comparison.seeds_needed,
     }
     for key, value in group.setting.items():

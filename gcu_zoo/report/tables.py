@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from gcu_zoo.report.document import Block, Heading, Table
+from gcu_zoo.report.document import Block, Heading, Interval, Intervals, Table
 from gcu_zoo.report.groups import Group, show
 from gcu_zoo.report.metrics import ACCURACY, BLANK, LOSS
 from gcu_zoo.report.sections import Section
 from gcu_zoo.report.selection import key_names
 from gcu_zoo.report.statistics import Estimate
-from gcu_zoo.report.verdict import Comparison, format_interval, format_p
+from gcu_zoo.report.verdict import Comparison, change_text, format_p
 from gcu_zoo.runs.setting import DENSE, differing_keys
 
 MAX_TRIAL_METRICS = 3
@@ -45,27 +45,78 @@ def results(section: Section, comparisons: Sequence[Comparison]) -> list[Block]:
     return [Table(header, rows, caption)]
 
 
+def intervals(section: Section, comparisons: Sequence[Comparison]) -> list[Block]:
+    """Differences and ratios have an axis each."""
+    question, metric, plots = section.question, section.question.metric, list[Block]()
+    for is_ratio in False, True:
+        scale, rows = 1 / math.log(10) if is_ratio else metric.scale, []
+        for comparison in comparisons:
+            test = comparison.test
+            value = test.estimate if test else comparison.difference
+            if value is None or is_ratio != bool(test and test.is_ratio):
+                continue
+            low, high = test.interval if test else (value, value)
+            label = " against ".join(side.label_without(question.selected) for side in comparison.sides)
+            ends = metric.change_interval(test) if test else "no interval"
+            text = f"{change_text(comparison, metric)} ({ends})"
+            rows.append(Interval(label, comparison.verdict, text, low * scale, value * scale, high * scale))
+        margin = 0 if is_ratio else (question.detect or 0)
+        if is_ratio:
+            what = f"The ratio of each {metric.words} to its baseline's, on a log scale"
+        else:
+            what = f"The difference in {metric.words} from the baseline" + ", in points" * metric.is_percent
+        caption = (
+            f"{what}, with its 95% interval. {'Lower' if metric.lower_is_better else 'Higher'} is better."
+        )
+        caption += f" The band marks equivalence: ±{metric.amount(margin)}." if margin else ""
+        plots += [Intervals(rows, is_ratio, margin * scale, caption)] if rows else []
+    return plots
+
+
 def differences(section: Section, comparisons: Sequence[Comparison]) -> list[Block]:
     metric, rows = section.question.metric, []
-    for comparison in comparisons:
-        base, difference, test = comparison.baseline, comparison.difference, comparison.test
-        if base and base is not comparison.group:
-            change = BLANK if difference is None else metric.difference(difference)
-            tested = [BLANK] * 3
-            if test:
-                tested = [format_interval(test, metric), f"{test.hedges_g:+.2f}", format_p(test.p_holm)]
-            rows.append([comparison.group.label, base.replacement_label, change, *tested, comparison.verdict])
+    for comparison in (comparison for comparison in comparisons if comparison.sides):
+        group, base = comparison.sides
+        figures = [change_text(comparison, metric) or BLANK, BLANK, BLANK, BLANK]
+        if tested := comparison.tested:
+            effect = BLANK if tested.hedges_g is None else f"{tested.hedges_g:+.2f}"
+            figures[1:] = metric.change_interval(tested.test), effect, format_p(tested.test.p_holm)
+        rows.append([group.label, base.replacement_label, *figures, comparison.verdict])
     change = f"Difference in {metric.words}{' (points)' if metric.is_percent else ''}"
     header = ["Activation", "Baseline", change, "95% interval", "Hedges' g", "p (Holm)", "Verdict"]
+    has_ratios = any(comparison.test and comparison.test.is_ratio for comparison in comparisons)
     caption = (
-        f"Each activation less its baseline; {'lower' if metric.lower_is_better else 'higher'} is better. "
-        "Welch's t-test, with p and the interval corrected by Holm's method."
+        f"Each activation less its baseline{', or as a ratio (×) to it' if has_ratios else ''}; "
+        f"{'lower' if metric.lower_is_better else 'higher'} is better. "
+        "Each p and interval is corrected by Holm's method."
     )
     return [Table(header, rows, caption)] if rows else []
 
 
+def tuning(section: Section) -> list[Block]:
+    chooser, names, ranges = section.question.chooser, key_names(section), section.question.ranges
+    if not (chooser and ranges):
+        return []
+    rows = []
+    for group in section.groups:
+        tries = Group(group.setting, [run for rival in group.rivals for run in rival.runs])
+        point = [show(group.setting[key]) if tries.finished else BLANK for key in ranges]
+        best = next(rival for rival in group.rivals if rival.setting == group.setting)
+        score = chooser.mean_and_sd(best.estimate(chooser))
+        rows.append([group.label, *point, score, len(tries.runs), tries.troubles() or BLANK])
+    header = [
+        "Activation",
+        *(f"{names[key]} ({' to '.join(map(show, ends))})" for key, ends in ranges.items()),
+    ]
+    caption = (
+        f"Each activation tried the same points, at one seed, and kept that with the best {chooser.words}. "
+        "A try that diverged or failed scored worst. All other figures come from fresh seeds."
+    )
+    return [Heading(3, "Tuning"), Table([*header, chooser.title, "Tries", "Of all its tries"], rows, caption)]
+
+
 def selection(section: Section) -> list[Block]:
-    if not (chooser := section.question.chooser):
+    if not (chooser := section.question.chooser) or section.question.ranges:
         return []
     rows = [
         [
@@ -73,7 +124,7 @@ def selection(section: Section) -> list[Block]:
             len(rival.finished),
             rival.troubles() or BLANK,
             chooser.mean_and_sd(rival.estimate(chooser)),
-            "chosen" if rival is group and group.finished else "",
+            "chosen" if rival.setting == group.setting and rival.finished else "",
         ]
         for group in section.groups
         for rival in group.rivals
@@ -82,6 +133,10 @@ def selection(section: Section) -> list[Block]:
         f"The choice went by the {'lowest' if chooser.lower_is_better else 'highest'} mean {chooser.words} "
         "alone, and gave a diverged or failed run the worst score."
     )
+    if any(group.is_tuned for group in section.groups):
+        caption += " All other figures come from fresh seeds."
+    elif any(group.rivals[1:] for group in section.groups):
+        caption += " The seeds that chose a setting also score it, which flatters it a little."
     return [
         Heading(3, f"Choice of {' and '.join(key_names(section).values())}"),
         Table([_first_column(section), "n", "Of all its runs", chooser.title, "Choice"], rows, caption),

@@ -1,5 +1,6 @@
 """Test each setting against its baseline, and say what came out."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,15 +8,37 @@ from statistics import fmean
 from gcu_zoo.report.baselines import Pair, check_baselines, find_pairs
 from gcu_zoo.report.groups import Group
 from gcu_zoo.report.metrics import Metric
-from gcu_zoo.report.question import Question, usual_mode
+from gcu_zoo.report.question import Question
 from gcu_zoo.report.sections import Collection, Section
-from gcu_zoo.report.selection import key_names, selection_warnings
-from gcu_zoo.report.statistics import ALPHA, MOST_SEEDS, POWER, Test, Welch, correct_by_holm, fisher, welch
+from gcu_zoo.report.selection import key_names
+from gcu_zoo.report.statistics import (
+    ALPHA,
+    FEWEST_SEEDS,
+    MOST_SEEDS,
+    POWER,
+    Difference,
+    Test,
+    TTest,
+    correct_by_holm,
+    difference_of,
+    fisher,
+)
 from gcu_zoo.runs.folder import RESULT_FILE
 from gcu_zoo.runs.result import DIVERGED, FAILED
 from gcu_zoo.runs.setting import canonical
 
+BETTER, WORSE, EQUIVALENT = "better", "worse", "equivalent"
 UNDECIDED, WITHHELD = "not distinguishable", "no verdict"
+_RELATIONS = {
+    BETTER: "{be} better than",
+    EQUIVALENT: "{be} equivalent to",
+    WORSE: "{be} worse than",
+    "diverges less often": "diverge{s} less often than",
+    "diverges more often": "diverge{s} more often than",
+    UNDECIDED: "{be} not distinguishable from",
+    WITHHELD: "get{s} no verdict against",
+}
+_MOST_NAMED = 6
 
 
 @dataclass
@@ -24,43 +47,63 @@ class Comparison:
     baseline: Group | None  # the group itself where it is a baseline
     verdict: str
     sentence: str = ""
-    difference: float | None = None
-    test: Welch | None = None
+    sides: tuple[Group, ...] = ()  # the two, on the seeds that count; empty where there is no pair
+    difference: float | None = None  # of the means
+    tested: Difference | None = None
     divergence: Test | None = None
     detect: float | None = None  # Where the two aren't distinguishable, a difference of this size
     seeds_needed: int | None = None  # would be found with so many seeds a side.
 
+    @property
+    def test(self) -> TTest | None:
+        return self.tested.test if self.tested else None
+
+    @property
+    def is_open(self) -> bool:
+        return self.verdict in (UNDECIDED, WITHHELD)
+
 
 def judge(found: Collection) -> dict[Section, list[Comparison]]:
     check_baselines(found.sections)
-    judged = {s: [_measure(pair, s.question.metric) for pair in find_pairs(s)] for s in found.sections}
+    judged = {s: [_measure(pair, s.question) for pair in find_pairs(s)] for s in found.sections}
     everything = [comparison for comparisons in judged.values() for comparison in comparisons]
     correct_by_holm([comparison.test for comparison in everything if comparison.test])
     correct_by_holm([comparison.divergence for comparison in everything if comparison.divergence])
     # Such a run may belong to any side, and may be its worst.
     unplaced = [run for run in found.unplaced if run.damaged][:1]
     for section, comparisons in judged.items():
-        for comparison in comparisons:
-            group, base = comparison.group, comparison.baseline
-            if base and base is not group:
-                damaged = unplaced or [
-                    run for side in (group, base) for run in side.tried_runs if run.damaged
-                ]
-                _conclude(comparison, base, section.question, found.name_of(damaged[0]) if damaged else None)
-                comparison.sentence += _caveats(group, base, section)
+        for comparison in (comparison for comparison in comparisons if comparison.sides):
+            damaged = unplaced or [run for side in comparison.sides for run in side.tried_runs if run.damaged]
+            _conclude(comparison, section.question, found.name_of(damaged[0]) if damaged else None)
+            comparison.sentence += _caveats(comparison.sides, section)
     return judged
 
 
-def verdict_lines(section: Section, comparisons: Sequence[Comparison]) -> list[str]:
-    lines = [comparison.sentence for comparison in comparisons if comparison.sentence]
-    lines = lines or ["Only the baseline was run, so there is nothing to compare."]
-    metric = section.question.metric
-    way, mode, other = ("lower", "min", "max") if metric.lower_is_better else ("higher", "max", "min")
-    if usual_mode(metric.name) == other:
-        lines.append(
-            f"A {way} {metric.name} counts as better here, as mode is {mode!r}. Did you mean {other!r}?"
-        )
-    return lines + selection_warnings(section) + section.notes
+def answer(section: Section, comparisons: Sequence[Comparison]) -> str:
+    """All the verdicts of a section in one sentence."""
+    labels = defaultdict(list)
+    for comparison in comparisons:
+        if comparison.sides:
+            group, base = (side.label_without(section.question.selected) for side in comparison.sides)
+            labels[comparison.verdict, base].append(group)
+    if not labels:
+        return "There is no verdict, because no activation has a baseline to be compared with."
+    clauses = []
+    for verdict, base in sorted(labels, key=lambda key: list(_RELATIONS).index(key[0])):
+        names = labels[verdict, base]
+        relation = _RELATIONS[verdict].format(be="are" if names[1:] else "is", s="" if names[1:] else "s")
+        clauses.append(f"{_listed(names)} {relation} {base}")
+    if more := len(clauses[_MOST_NAMED:]):
+        clauses[_MOST_NAMED:] = [f"{more} more such findings follow"]
+    return f"By {section.question.metric.words}, {'; '.join(clauses)}."
+
+
+def values_of(sides: Sequence[Group], question: Question) -> list[list[float]]:
+    """Each side's figures. Paired ones are those of the seeds that all finished, in the order of seeds."""
+    if question.design.paired:
+        seeds = set.intersection(*({run.seed for run in side.finished} for side in sides)) - {None}
+        sides = [side.on_seeds(seeds) for side in sides]
+    return [side.values(question.metric.name) for side in sides]
 
 
 def format_p(p: float) -> str:
@@ -69,45 +112,56 @@ def format_p(p: float) -> str:
     return "< 0.001" if p < 0.001 else f"{p:.{digits}f}"
 
 
-def format_interval(test: Welch, metric: Metric) -> str:
-    return " to ".join(map(metric.difference, test.interval))
+def change_text(comparison: Comparison, metric: Metric) -> str | None:
+    if test := comparison.test:
+        return metric.change(test.estimate, test.is_ratio)
+    return None if comparison.difference is None else metric.difference(comparison.difference)
 
 
-def _measure(pair: Pair, metric: Metric) -> Comparison:
+def _listed(names: Sequence[str]) -> str:
+    if names[_MOST_NAMED:]:
+        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} others"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _measure(pair: Pair, question: Question) -> Comparison:
     group, base, why_none = pair
     if base is None:
         return Comparison(group, None, "no baseline", f"{group.label} has no baseline: {why_none}.")
     if base is group:
         return Comparison(group, base, "baseline")
-    ours, theirs = group.values(metric.name), base.values(metric.name)
+    metric, design, sides = question.metric, question.design, (group, base)
+    # A pair that was decided stays so, while its baseline gains seeds for the sake of other pairs.
+    if design.paired or design.anytime:
+        sides = group.on_seeds(base.seeds), base.on_seeds(group.seeds)
+    ours, theirs = values_of(sides, question)
+    our_counts, their_counts = ((side.count(DIVERGED), len(side.finished)) for side in sides)
     return Comparison(
         group,
         base,
         WITHHELD,
+        sides=sides,
         difference=fmean(ours) - fmean(theirs) if ours and theirs else None,
-        test=welch(ours, theirs, metric.bounds),
-        divergence=fisher((group.count(DIVERGED), len(ours)), (base.count(DIVERGED), len(theirs))),
+        tested=difference_of(ours, theirs, design, metric.bounds, metric.allows_ratio),
+        divergence=fisher(our_counts, their_counts, design),
     )
 
 
-def _conclude(comparison: Comparison, base: Group, question: Question, damaged: str | None) -> None:
+def _conclude(comparison: Comparison, question: Question, damaged: str | None) -> None:
     """Set the verdict and its sentence. `damaged` names a run whose unreadable result may bear on it."""
-    group, metric, test = comparison.group, question.metric, comparison.test
-    figures = _figures(comparison, base, metric)
+    group, base = comparison.sides
+    figures, test = _figures(comparison, question), comparison.test
+    verdict, why = _by_metric(comparison, question)
     if damaged:
-        verdict, why = (
-            WITHHELD,
-            f"the {RESULT_FILE} of {damaged} can't be read (restore it, or delete the folder)",
-        )
-    else:
-        verdict, why = _by_metric(comparison, base, metric)
+        verdict = WITHHELD
+        why = f"the {RESULT_FILE} of {damaged} can't be read (restore it, or delete the folder)"
     if not damaged and comparison.divergence and comparison.divergence.is_significant:
         ended = [(side.count(DIVERGED), side.count(DIVERGED) + len(side.finished)) for side in (group, base)]
         more = ended[0][0] / ended[0][1] > ended[1][0] / ended[1][1]
         finding = f"diverges {'more' if more else 'less'} often"
         counts = " against ".join(f"{diverged} of {total}" for diverged, total in ended)
         sentence = f"{group.label} {finding} than {base.label}: {counts} ({_p_text(comparison.divergence)})."
-        if verdict == ("worse" if more else "better"):
+        if verdict == (WORSE if more else BETTER):
             sentence += f" It is also {verdict} where it finished: {figures}."
         else:
             verdict = finding
@@ -118,48 +172,65 @@ def _conclude(comparison: Comparison, base: Group, question: Question, damaged: 
         )
     elif verdict == UNDECIDED:
         sentence = f"{group.label} is {UNDECIDED} from {base.label} with this many seeds: {figures}."
-        sentence += _seeds_needed(comparison, test, base, question) if test else ""
+        if test and not test.is_ratio and not question.design.anytime:
+            sentence += _seeds_needed(comparison, test, question)
+    elif verdict == EQUIVALENT:
+        margin = question.metric.amount(question.detect or 0)
+        sentence = f"{group.label} is {EQUIVALENT} to {base.label}, within ±{margin}: {figures}."
+        if test and test.is_significant:
+            sentence += " They do differ, but by less than that."
     else:
         sentence = f"{group.label} is {verdict} than {base.label}: {figures}."
     comparison.verdict, comparison.sentence = verdict, sentence
 
 
-def _by_metric(comparison: Comparison, base: Group, metric: Metric) -> tuple[str, str]:
+def _by_metric(comparison: Comparison, question: Question) -> tuple[str, str]:
     """The verdict on the runs that finished, and the reason if there is none."""
-    group, test, difference = comparison.group, comparison.test, comparison.difference
-    sides = group, base
-    if difference is None:
-        return (
-            WITHHELD,
-            f"no run of {' or '.join(side.label for side in sides if not side.finished)} finished",
+    group, base = sides = comparison.sides
+    whole = [side for side in (comparison.group, comparison.baseline) if side]
+    if empty := [side.label for side in whole if not side.finished]:
+        return WITHHELD, f"no run of {' or '.join(empty)} finished"
+    if min(map(len, values_of(sides, question))) < FEWEST_SEEDS:
+        on_shared = (
+            " on the seeds that both have" if question.design.paired or question.design.anytime else ""
         )
-    if min(len(side.finished) for side in sides) < 2:
-        return WITHHELD, "there are too few seeds, as a test needs two finished runs a side"
+        return WITHHELD, f"there are too few seeds, as a test needs three finished runs a side{on_shared}"
     if all(len(side.at_chance) == len(side.finished) for side in sides):
         return WITHHELD, "neither does better than chance"
-    if test is None and group.values(metric.name)[0] != base.values(metric.name)[0]:
+    if comparison.tested is None:
         return WITHHELD, "no seed differs from another, so no test is possible"
-    if test is None or not test.is_significant:
+    if (finding := comparison.tested.finding(question.detect)) is None:
         if broken := [side.label for side in sides if side.broken_share >= 0.5]:
             return WITHHELD, f"half or more of the runs of {' and '.join(broken)} diverged or failed"
         return UNDECIDED, ""
-    better = (difference < 0) == metric.lower_is_better
-    winner, loser = sides if better else (base, group)
-    if winner.broken_share > loser.broken_share or winner.lost_share > loser.lost_share:
-        return WITHHELD, f"{winner.label} leads only among the runs that finished, and lost more of its runs"
-    if any(run.status == FAILED for side in sides if len(side.rivals) > 1 for run in side.tried_runs):
+    if finding == "within":
+        verdict, flattered, claim = EQUIVALENT, [(group, base), (base, group)], "keeps up"
+    elif (finding == "lower") == question.metric.lower_is_better:
+        verdict, flattered, claim = BETTER, [(group, base)], "leads"
+    else:
+        verdict, flattered, claim = WORSE, [(base, group)], "leads"
+    for one, other in flattered:
+        if one.broken_share > other.broken_share or one.lost_share > other.lost_share:
+            return (
+                WITHHELD,
+                f"{one.label} {claim} only among the runs that finished, and lost more of its runs",
+            )
+    chosen = [side for side in sides if len(side.rivals) > 1 and not side.is_tuned]
+    if any(run.status == FAILED for side in chosen for run in side.tried_runs):
         return WITHHELD, "runs that failed or are unfinished may have changed which setting was chosen"
-    return "better" if better else "worse", ""
+    return verdict, ""
 
 
-def _figures(comparison: Comparison, base: Group, metric: Metric) -> str:
-    if comparison.difference is None:
+def _figures(comparison: Comparison, question: Question) -> str:
+    metric, test = question.metric, comparison.test
+    if (change := change_text(comparison, metric)) is None:
         return ""
-    facts = [f"n = {len(comparison.group.finished)} and {len(base.finished)}"]
-    if test := comparison.test:
-        facts[:0] = f"95% interval {format_interval(test, metric)}", _p_text(test)
-    unit = " points" if metric.is_percent else ""
-    return f"{metric.words} {metric.difference(comparison.difference)}{unit} ({'; '.join(facts)})"
+    ours, theirs = map(len, values_of(comparison.sides, question))
+    facts = [f"n = {ours} pairs" if question.design.paired else f"n = {ours} and {theirs}"]
+    if test:
+        facts[:0] = f"95% interval {metric.change_interval(test)}", _p_text(test)
+    unit = ", a ratio on a log scale" if test and test.is_ratio else " points" if metric.is_percent else ""
+    return f"{metric.words} {change}{unit} ({'; '.join(facts)})"
 
 
 def _p_text(test: Test) -> str:
@@ -167,25 +238,22 @@ def _p_text(test: Test) -> str:
     return f"p {p}" if "<" in p else f"p = {p}"
 
 
-def _seeds_needed(comparison: Comparison, test: Welch, base: Group, question: Question) -> str:
+def _seeds_needed(comparison: Comparison, test: TTest, question: Question) -> str:
     metric = question.metric
-    hundredth = abs(fmean(base.values(metric.name))) / 100
-    size = comparison.detect = question.detect or float(f"{hundredth or max(test.sds):.1g}")
+    hundredth = 0.01 if metric.is_percent else abs(fmean(comparison.sides[1].values(metric.name))) / 100
+    size = comparison.detect = question.detect or float(f"{hundredth or max(test.sds) or 1:.1g}")
     comparison.seeds_needed = test.seeds_to_detect(size)
     seeds = f"About {comparison.seeds_needed:,}" if comparison.seeds_needed else f"More than {MOST_SEEDS:,}"
-    unit = "" if not metric.is_percent else " point" if size == 0.01 else " points"
     return (
-        f" {seeds} seeds a side would detect a difference of {size * metric.scale:g}{unit} "
+        f" {seeds} seeds a side would detect a difference of {metric.amount(size)} "
         f"({POWER:.0%} power, for a t-test at these SDs)."
     )
 
 
-def _caveats(group: Group, base: Group, section: Section) -> str:
-    notes = [f" Runs of {s.label}: {s.troubles()}, of {len(s.runs)}." for s in (group, base) if s.troubles()]
+def _caveats(sides: Sequence[Group], section: Section) -> str:
+    notes = [f" Runs of {s.label}: {s.troubles()}, of {len(s.runs)}." for s in sides if s.troubles()]
     for key, name in key_names(section).items():
-        ours, theirs = (
-            {canonical(rival.setting.get(key)) for rival in side.rivals} for side in (group, base)
-        )
+        ours, theirs = ({canonical(rival.setting.get(key)) for rival in side.rivals} for side in sides)
         if ours != theirs:
             notes.append(f" The two were not tried at the same values of {name}.")
     return "".join(notes)

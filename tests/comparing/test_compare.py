@@ -225,10 +225,10 @@ def test_a_point_that_diverged_is_not_chosen_among_several_keys(run):
     assert list(report.by_label) == ["relu (lr 1, width 20)", "gcu (lr 1, width 20)"]
 
 
-@pytest.mark.parametrize("name, bounds, widest", [("accuracy", None, 1), ("hits", (0, 2), 2)])
+@pytest.mark.parametrize("name, bounds, widest", [("accuracy", None, 1), ("recall", (0, 1.05), 1.05)])
 def test_intervals_stay_within_the_metrics_range(run, name, bounds, widest):
-    values = {"relu": [0.2, 0.21], "gcu": [0.1, 0.99]}
-    gcu = run(lambda trial: values[trial.label][trial.seed], metric=name, seeds=2, bounds=bounds).rows[1]
+    values = {"relu": [0.5, 0.5, 0.51], "gcu": [0.1, 0.5, 0.99]}
+    gcu = run(lambda trial: values[trial.label][trial.seed], metric=name, bounds=bounds).rows[1]
     assert (gcu["difference_low"], gcu["difference_high"], gcu[f"{name}_low"]) == (-widest, widest, 0)
 
 

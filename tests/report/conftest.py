@@ -19,6 +19,11 @@ def runs(tmp_path):
 
 
 @pytest.fixture
+def without_plots(monkeypatch):
+    monkeypatch.setattr(writing, "section_plots", lambda *_: [])
+
+
+@pytest.fixture
 def report(cli, runs, monkeypatch):
     def call(*flags, plots=False):
         with monkeypatch.context() as patch:

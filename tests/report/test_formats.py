@@ -36,17 +36,61 @@ def test_report_tex_compiles_with_odd_names_and_long_tables(runs, report):
 
 
 @pytest.mark.slow
-def test_a_notebook_shows_the_verdicts_tables_and_plots(runs):
+def test_the_page_and_a_notebook_open_with_the_answer_and_fetch_nothing(runs):
     make_runs(runs, "relu", LOW)
     make_runs(runs, "<script>", HIGH)
-    report, tags, texts = load_report(runs), [], []
-    parser = HTMLParser()
-    parser.handle_starttag, parser.handle_data = (
-        lambda tag, attributes: tags.append((tag, dict(attributes))),
-        texts.append,
-    )
-    parser.feed(report._repr_html_())
-    assert {"table", "img"} <= {tag for tag, _ in tags} and "script" not in {tag for tag, _ in tags}
-    assert all(attributes["src"].startswith("data:image/png") for tag, attributes in tags if tag == "img")
-    assert any(text.startswith("<script> is better than relu") for text in texts)
-    assert repr(report) == str(report) and report.rows[1]["verdict"] == "better"
+    make_runs(runs, '"><img src=x>', LOW[:2])
+    report = load_report(runs)
+    for html in (runs / "report.html").read_text(encoding="utf-8"), report._repr_html_():
+        tags, texts = parsed(html)
+        names = [tag for tag, _ in tags]
+        assert names.index("svg") < names.index("table") < names.index("img")
+        assert not {"script", "link", "a"} & set(names) and "://" not in html
+        assert all(given["src"].startswith("data:image/png") for _, given in tags if "src" in given)
+        answer = 'By accuracy, <script> is better than relu; "><img src=x> gets no verdict against relu.'
+        assert texts.index(answer) < texts.index("<script> against relu")
+    assert repr(report) == str(report) and report.rows[2]["verdict"] == "better"
+
+
+def parsed(html):
+    parser, tags, texts = HTMLParser(), [], []
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(html)
+    return tags, texts
+
+
+def test_the_plot_puts_each_interval_where_its_figures_are(runs, report):
+    make_runs(runs, "relu", LOW)
+    make_runs(runs, "gcu", HIGH)
+    gcu = report().rows["gcu"]
+    tags, _ = parsed((runs / "report.html").read_text(encoding="utf-8"))
+    lines = {given["stroke"]: given for tag, given in tags if tag == "line"}
+    zero, bar = lines["currentColor"], list(lines.values())[-1]
+    origin, low, high = (float(place[:-1]) for place in (zero["x1"], bar["x1"], bar["x2"]))
+    expected = float(gcu["difference_low"]) / float(gcu["difference_high"])
+    assert (low - origin) / (high - origin) == pytest.approx(expected, abs=0.001)
+
+
+@pytest.mark.parametrize("name", ["report.tex", "report.md", "report.html", "summary.csv"])
+def test_a_users_own_file_stays_and_an_edited_report_is_kept(runs, cli, without_plots, name):
+    make_runs(runs, "relu", LOW)
+    file = runs / name
+    file.write_text("Mine.")
+    for _ in range(2):
+        assert f"The report's is gcu-zoo_{name}" in cli("report", runs).out and file.read_text() == "Mine."
+    ours = (runs / f"gcu-zoo_{name}").read_bytes()
+
+    file.unlink()
+    assert not load_report(runs).notes and not (runs / f"gcu-zoo_{name}").exists()
+    file.write_bytes(ours + b"My edit.")
+    assert "earlier_reports" in cli("report", runs).out and file.read_bytes() == ours
+    assert not load_report(runs).notes
+    assert [kept.read_bytes() for kept in (runs / "earlier_reports").iterdir()] == [ours + b"My edit."]
+
+
+def test_a_users_picture_with_a_plots_name_is_not_deleted(runs, report):
+    make_runs(runs, "relu", LOW)
+    (runs / "report_selection.png").write_text("Mine.")
+    report()
+    assert (runs / "report_selection.png").read_text() == "Mine."

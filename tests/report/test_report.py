@@ -4,6 +4,7 @@ import pstats
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from statistics import stdev
 
@@ -180,6 +181,16 @@ def test_select_goes_by_validation_and_reports_the_test_figure(runs, report):
     assert (runs / "report_selection.png").exists()
     assert list(report("--select", "model.lr", "--metric", "loss").rows) == list(written.rows)
     assert not list(runs.glob("report_selection.*"))
+
+
+def test_select_takes_several_keys(runs, report):
+    for conv, accuracies, best in ("relu", LOW, (0.1, 0)), ("gcu", HIGH, (0.01, 0.5)):
+        for point in product((0.01, 0.1), (0, 0.5)):
+            setting = dict(zip(("model.lr", "model.momentum"), point, strict=True))
+            make_runs(runs, conv, accuracies, setting, val_accuracy=0.9 if point == best else 0.5)
+    chosen = {"relu (lr 0.1, momentum 0)": "baseline", "gcu (lr 0.01, momentum 0.5)": "better"}
+    assert verdicts(report("--select", "model.lr,model.momentum")) == chosen
+    assert verdicts(report("--select", "model.lr", "--select", "model.momentum")) == chosen
 
 
 def test_select_gives_no_verdict_while_the_baselines_best_rate_may_be_missing(runs, report):

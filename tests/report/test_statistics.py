@@ -6,8 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from gcu_zoo.report.metrics import ACCURACY, Metric
-from gcu_zoo.report.statistics import correct_by_holm, estimate, is_at_chance, swing, welch
+from gcu_zoo.report.metrics import ACCURACY, Metric, certain_mode
+from gcu_zoo.report.statistics import (
+    Design,
+    correct_by_holm,
+    estimate,
+    fisher,
+    hedges_g,
+    is_at_chance,
+    share_interval,
+    swing,
+    welch,
+)
 from gcu_zoo.report.verdict import format_p
 
 samples = st.lists(st.integers(0, 30), min_size=2, max_size=6)
@@ -22,8 +32,54 @@ def test_estimate_and_welch_agree_with_scipy():
     assert test.interval == pytest.approx(reference.confidence_interval())
 
 
+def test_the_paired_test_agrees_with_scipy():
+    ours, theirs = [0.91, 0.93, 0.96, 0.92], [0.90, 0.89, 0.95, 0.925]
+    test, reference = welch(ours, theirs, design=Design(paired=True)), stats.ttest_rel(ours, theirs)
+    assert (test.p, *test.interval) == pytest.approx((reference.pvalue, *reference.confidence_interval()))
+
+
+def test_the_anytime_p_is_one_over_the_mixed_likelihood_ratio():
+    gains = [1.2, 0.4, 2.0, 1.1, 0.9, 1.6]
+    t, effects = stats.ttest_1samp(gains, 0).statistic, np.linspace(-9, 9, 721)
+    densities = stats.nct.pdf(t, 5, effects * math.sqrt(6)) * stats.norm.pdf(effects, scale=math.sqrt(2))
+    ratio = densities.sum() * (effects[1] - effects[0]) / stats.t.pdf(t, 5)
+    assert welch(gains, [0] * 6, design=Design(True, True)).p == pytest.approx(1 / ratio, rel=1e-4)
+
+
+def test_divergence_needs_more_evidence_when_seeds_are_added_until_it_shows():
+    def is_found(seeds, anytime):
+        return fisher((seeds, 0), (0, seeds), Design(anytime=anytime)).p < 0.05
+
+    assert (is_found(4, False), is_found(5, True), is_found(6, True)) == (True, False, True)
+
+
+def test_the_interval_of_a_share_covers_the_true_one_as_often_as_it_says():
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(300):
+        base, full, twin = (random.normal(mean, sd, 5).tolist() for mean, sd in ((0, 1), (10, 2), (6, 0.5)))
+        low, high = share_interval([base, full, twin], (-1, 0, 1), (-1, 1, 0), Design(), 0.05)
+        covered += low < 0.6 < high
+    assert covered / 300 == pytest.approx(0.95, abs=0.03)
+    assert share_interval([[0, 1, 2], [1, 2, 3], [5, 6, 7]], (-1, 0, 1), (-1, 1, 0), Design(), 0.05) is None
+
+
+@pytest.mark.parametrize(
+    "mode, names",
+    [
+        ("min", ["mse", "FID", "wer", "val/loss", "test_rmse", "val-loss"]),
+        ("max", ["accuracy", "val_psnr", "Test Acc", "f1"]),
+        (
+            None,
+            ["score", "neg_mse", "-mse", "accuracy_drop", "error_reduction", "1-error", "loss_gap", "val"],
+        ),
+    ],
+)
+def test_only_a_whole_name_tells_the_direction(mode, names):
+    assert {name: certain_mode(name) for name in names} == dict.fromkeys(names, mode)
+
+
 def test_hedges_g_is_cohens_d_shrunk_by_the_tabulated_factor():
-    assert welch([2, 3, 4], [0, 1, 2]).hedges_g == pytest.approx(2 * 0.7979, abs=1e-3)
+    assert hedges_g([2, 3, 4], [0, 1, 2]) == pytest.approx(2 * 0.7979, abs=1e-3)
 
 
 def test_holm_on_a_worked_example():
@@ -34,9 +90,11 @@ def test_holm_on_a_worked_example():
     assert [test.p_holm for test in tests] == pytest.approx([0.03, 0.06, 0.06, 0.02])
 
 
-@given(st.lists(st.tuples(samples, st.integers(-60, 60)), min_size=1, max_size=6), samples)
-def test_the_interval_leaves_out_zero_exactly_when_p_is_significant(sides, baseline):
-    tests = [test for values, shift in sides if (test := welch([v + shift for v in values], baseline))]
+@given(st.lists(st.tuples(samples, st.integers(-60, 60)), min_size=1, max_size=6), samples, st.booleans())
+def test_the_interval_leaves_out_zero_exactly_when_p_is_significant(sides, baseline, anytime):
+    tests = [
+        welch([v + shift for v in side], baseline, design=Design(anytime=anytime)) for side, shift in sides
+    ]
     correct_by_holm(tests)
     for test in tests:
         low, high = test.interval
@@ -62,7 +120,7 @@ def test_swing_ignores_scale_and_dead_readings():
     assert math.isfinite(swing([1, 2, 1, 0]))
 
 
-@pytest.mark.parametrize("effect, seeds", [(0.2, 394), (0.5, 64), (0.8, 26), (1.0, 17), (2.0, 6), (1e9, 2)])
+@pytest.mark.parametrize("effect, seeds", [(0.2, 394), (0.5, 64), (0.8, 26), (1.0, 17), (2.0, 6), (1e9, 3)])
 def test_the_seeds_needed_are_those_of_the_standard_power_tables(effect, seeds):
     assert welch([0, 1, 2], [1, 2, 3]).seeds_to_detect(effect) == seeds
 

@@ -1,6 +1,7 @@
 """Evidence on which a verdict could mislead."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -13,6 +14,8 @@ TEN = [0.80 + seed / 1000 for seed in range(10)]
     "relu, gcu, verdict, words",
     [
         (LOW, [0.42], "no verdict", "too few seeds"),
+        (TEN[:5], [0.42, 0.421], "no verdict", "a test needs three finished runs a side: accuracy -38.15"),
+        (TEN[:2], HIGH, "no verdict", "use sweep --seeds auto"),
         ([0.8] * 3, [0.9] * 3, "no verdict", "no seed differs"),
         ([1.0] * 3, [1.0] * 3, "not distinguishable", "accuracy 0.00 points"),
         ([0.8] * 3, HIGH, "better", "gcu is better"),
@@ -31,8 +34,8 @@ TEN = [0.80 + seed / 1000 for seed in range(10)]
         ),
         (TEN[:5], ["diverged"] * 5, "diverges more often", "5 of 5 against 0 of 5 (p = 0.008)"),
         (TEN[4:6] + ["diverged"] * 8, TEN, "diverges less often", "Fisher's two-sided exact test"),
-        (TEN, [0.5, 0.501] + ["diverged"] * 8, "worse", "gcu diverges more often"),
-        (TEN[:5], TEN[:2] + ["diverged"] * 3, "no verdict", "half or more of the runs of gcu diverged"),
+        (TEN, [0.5, 0.501, 0.502] + ["diverged"] * 7, "worse", "gcu diverges more often"),
+        (TEN[:6], TEN[:3] + ["diverged"] * 3, "no verdict", "half or more of the runs of gcu diverged"),
         (TEN, [*TEN[:9], "diverged"], "not distinguishable", "1 diverged, of 10"),
         (LOW, [*HIGH, 0.1], "not distinguishable", "1 at chance, of 4"),
         ([0.090, 0.091, 0.092], [0.110, 0.111, 0.112], "no verdict", "neither does better than chance"),
@@ -46,6 +49,53 @@ def test_thin_or_troubled_evidence(runs, report, relu, gcu, verdict, words):
     written = report(plots=relu == ["diverged"])
     assert verdicts(written)["gcu"] == verdict and words in written.text
     assert "nan" not in written.text and "None" not in written.text
+
+
+@pytest.mark.parametrize(
+    "gcu, detect, verdict, words",
+    [
+        (TEN, "1", "equivalent", "gcu is equivalent to relu, within ±1 point: accuracy 0.00 points"),
+        (TEN, "0.2", "not distinguishable", "would detect a difference of 0.2 points"),
+        ([value + 0.005 for value in TEN], "1", "equivalent", "They do differ, but by less than that."),
+        ([value + 0.009 for value in TEN], "1", "better", "gcu is better than relu"),
+        ([*TEN, "diverged"], "1", "no verdict", "gcu keeps up only among the runs that finished"),
+    ],
+)
+def test_equivalence_is_an_interval_within_the_difference_that_matters(
+    runs, report, gcu, detect, verdict, words
+):
+    make_runs(runs, "relu", TEN)
+    make_runs(runs, "gcu", gcu)
+    written = report("--detect", detect)
+    assert verdicts(written)["gcu"] == verdict and words in written.text
+    assert verdicts(report())["gcu"] != "equivalent"
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_a_steady_gain_on_shared_folds_is_found_by_pairing(runs, report, noise):
+    folds = [0.8 + 0.03 * math.sin(fold) for fold in range(10)]
+    make_runs(runs, "relu", ["diverged", *folds[1:], 0.99])
+    make_runs(runs, "gcu", [value + 0.005 + noise * (fold % 3 - 1) for fold, value in enumerate(folds)])
+    assert verdicts(report())["gcu"] == "not distinguishable"
+    text = report("--paired").text
+    assert "gcu is better than relu: accuracy +0.50 points" in text and "n = 9 pairs" in text
+
+
+def test_losses_far_apart_are_compared_as_a_ratio_and_accuracies_never(runs, report):
+    for seed, loss in enumerate([2e-3, 8e-3, 5e-2, 3e-3, 2e-2]):
+        make_run(runs, "relu", seed, 0.05 + loss, loss=loss)
+        make_run(runs, "gcu", seed, 0.9 + loss, loss=loss / 1000)
+    written = report("--metric", "loss", "--detect", "0.5")
+    gcu = written.rows["gcu"]
+    assert "gcu is better than relu: loss ×0.00100, a ratio on a log scale" in written.text
+    assert float(gcu["ratio_low"]) < float(gcu["ratio"]) == pytest.approx(1e-3) and not gcu["difference_low"]
+    assert "accuracy +85.00 points" in report().text
+
+
+def test_what_the_runs_warned_of_is_shown_once(runs, report):
+    make_runs(runs, "relu", LOW, warnings=[])
+    make_runs(runs, "gcu", HIGH, warnings=["Two classes have no test image."])
+    assert report().text.count("3 of the runs of gcu: Two classes have no test image.") == 1
 
 
 @pytest.mark.parametrize("side", ["gcu", "relu"])
@@ -96,13 +146,13 @@ def test_always_naming_the_largest_class_is_at_chance(runs, report):
 
 
 def test_no_interval_reaches_past_what_is_possible(runs, report):
-    make_runs(runs, "relu", [0.2, 0.2001])
-    make_runs(runs, "gcu", [0.15, 0.99])
+    make_runs(runs, "relu", [0.2, 0.2001, 0.2002])
+    make_runs(runs, "gcu", [0.15, 0.6, 0.99])
     written = report()
     gcu = written.rows["gcu"]
-    assert "95% interval -100.00 to +100.00" in written.text
-    columns = "difference_low", "difference_high", "accuracy_low", "accuracy_high", "loss_low"
-    assert [float(gcu[column]) for column in columns] == [-1, 1, 0, 1, 0]
+    assert "to +100.00; p" in written.text
+    columns = "difference_high", "accuracy_low", "accuracy_high", "loss_low"
+    assert [float(gcu[column]) for column in columns] == [1, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
