@@ -50,16 +50,19 @@ class MonotoneSource:
 
 
 @torch.no_grad()
-def turning_points(activation: nn.Module, like: Tensor) -> tuple[Tensor, Tensor]:
+def turning_points(activation: nn.Module, like: Tensor, axis: int | None = None) -> tuple[Tensor, Tensor]:
     """The ends of the widest interval around 0 on which an activation is monotone. They may be infinite.
 
-    They broadcast against `like`, an input of the activation, so each channel can have its own.
+    They broadcast against `like`, an input of the activation, so each channel can have its own. `axis` is
+    that of the channels, for an activation that must be given all of them, as PReLU must.
     Where the activation turns at 0 itself and both sides are as wide, the rising side is taken.
     """
     own = _first_tensor(activation)
     dtype = torch.promote_types(like.dtype, torch.float32) if own is None else own.dtype
     steps = torch.linspace(0, 1, _STEPS, device=like.device).to(dtype).view(-1, *[1] * max(like.ndim - 1, 0))
     distances = (_NEAREST * (_FARTHEST / _NEAREST) ** steps).masked_fill(steps == 0, 0)
+    if own is not None and axis is not None and like.ndim > 1:
+        distances = distances.repeat_interleave(like.shape[axis], axis)
 
     def reach(side: int, slope: int) -> Tensor:
         """How far from 0 the activation keeps a slope of that sign, on that side."""

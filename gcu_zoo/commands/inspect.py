@@ -1,4 +1,4 @@
-"""`gcu-zoo inspect`: a network's sites and gradients around a replacement, or a trained GCU's inputs."""
+"""`gcu-zoo inspect`: a network's sites and gradients around a replacement, or a trained one's signals."""
 
 import argparse
 from typing import Any
@@ -18,7 +18,7 @@ def run(argv: list[str]) -> None:
         help="for example resnet20 or timm/efficientnet_b0; with --images, any weights",
     )
     parser.add_argument(
-        "--images", nargs="+", metavar="PATH", help="show where a trained model's GCU inputs lie on these"
+        "--images", nargs="+", metavar="PATH", help="show what a trained model's activations do on these"
     )
     parser.add_argument("--conv_activation", default="gcu", help="default: gcu")
     parser.add_argument("--dense_activation", help="default: the network's own")
@@ -51,9 +51,9 @@ def run(argv: list[str]) -> None:
             raise InputError(f"--images takes a trained model as it is, so --{unused[0]} doesn't apply.")
 
         from gcu_zoo.zoo import load_pretrained
-        from gcu_zoo.zoo.oscillation import describe_oscillation
+        from gcu_zoo.zoo.site_tables import describe_sites
 
-        print(describe_oscillation(load_pretrained(weights), images))
+        print(describe_sites(load_pretrained(weights), images))
         return
 
     from gcu_zoo.models.inspection import describe

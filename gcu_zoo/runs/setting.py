@@ -89,6 +89,7 @@ OUTSIDE_KEYS = (
     *("trainer.enable_autolog_hparams", "trainer.model_registry"),
     *("gradient_rms.every_n_steps", "gradient_rms.layers", "feature_maps.layers", "feature_maps.images"),
     *("feature_maps.channels", "feature_maps.every_n_epochs"),
+    *("site_signals.every_n_epochs", "site_signals.images"),
 )
 _MAPPING_PREFIXES = tuple(f"{key}." for key in MAPPING_KEYS)
 # To Lightning, 1 is one batch and 1.0 is all of them. Each of these has what stands for 1.0 in a setting.

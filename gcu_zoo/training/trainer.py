@@ -11,11 +11,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from gcu_zoo.compat.lightning_internals import ClockedProgressBar, resume_at_epoch_ends
 from gcu_zoo.errors import InputError
-from gcu_zoo.training.callbacks.feature_maps import FeatureMaps
-from gcu_zoo.training.callbacks.gradient_rms import GradientRMS
 from gcu_zoo.training.checkpoints import AtomicCheckpointIO
 from gcu_zoo.training.config.description import RunDescription
-from gcu_zoo.training.config.parser import with_objects
+from gcu_zoo.training.config.parser import DIAGNOSTICS, with_objects
 from gcu_zoo.training.devices import device_arguments
 from gcu_zoo.training.distributed import check_launch, cluster_environment
 
@@ -64,7 +62,7 @@ def build_trainer(run: RunDescription) -> ZooTrainer:
             raise InputError(f"trainer.{key} must be above 0, not {arguments[key]}.")
     callbacks = _as_list(arguments["callbacks"])
     if run.command == "fit" and not arguments["fast_dev_run"]:
-        for section, cls in ("gradient_rms", GradientRMS), ("feature_maps", FeatureMaps):
+        for section, cls in DIAGNOSTICS.items():
             if not any(isinstance(callback, cls) for callback in callbacks):
                 callbacks.append(cls(**run.config[section]))
     wants_bar = _can_redraw() if given["enable_progress_bar"] is None else given["enable_progress_bar"]

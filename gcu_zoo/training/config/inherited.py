@@ -46,7 +46,9 @@ def checkpoint_layer(checkpoint: Checkpoint, command: str) -> Layer:
     }
     if command == "fit":
         layer |= {
-            key: config[key] for key in ("seed_everything", "gradient_rms", "feature_maps") if key in config
+            key: config[key]
+            for key in ("seed_everything", "gradient_rms", "feature_maps", "site_signals")
+            if key in config
         }
     if "'class_path'" in repr(layer):
         raise InputError(f"{checkpoint.path} names a class to import, which a checkpoint may not do.")

@@ -15,17 +15,17 @@ from gcu_zoo.compat.argparse_internals import prefer_whole_numbers
 from gcu_zoo.errors import InputError
 from gcu_zoo.training.callbacks.feature_maps import FeatureMaps
 from gcu_zoo.training.callbacks.gradient_rms import GradientRMS
+from gcu_zoo.training.callbacks.site_signals import SiteSignals
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.yaml_files import parse_yaml
 
-SECTIONS: dict[str, type] = {
-    "model": Classifier,
-    "data": ImageData,
-    "trainer": Trainer,
+DIAGNOSTICS: dict[str, type] = {
     "gradient_rms": GradientRMS,
     "feature_maps": FeatureMaps,
+    "site_signals": SiteSignals,
 }
+SECTIONS: dict[str, type] = {"model": Classifier, "data": ImageData, "trainer": Trainer, **DIAGNOSTICS}
 FROM_DATA = {"num_classes", "image_size", "classes"}  # Classifier's arguments that are no config keys
 _TOP_LEVEL: dict[str, tuple[Any, Any, str]] = {
     "seed_everything": (
