@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from gcu_zoo.code_digest.entries import CODE
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.groups import NATIVE, Group, is_replacement_key
 from gcu_zoo.report.sections import Section
 from gcu_zoo.runs.comparison import TASK
-from gcu_zoo.runs.setting import Setting, canonical, differing_keys, identity
+from gcu_zoo.runs.setting import CODE, Setting, canonical, differing_keys, identity
 
 _ALIASES = {"silu": "swish", "none": NATIVE}
 _DEFAULT = (f"{NATIVE}/{NATIVE}", "relu")

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gcu_zoo.code_digest.entries import ACTIVATION_CODE, CODE
 from gcu_zoo.report.baselines import plain_name
 from gcu_zoo.report.groups import Group
 from gcu_zoo.report.question import INIT_SCALE_KEYS, Question, has_equal_start
 from gcu_zoo.report.statistics import FEWEST_SEEDS, TTest, logarithms, share_interval, spans_tenfold, welch
 from gcu_zoo.report.verdict import BETTER, EQUIVALENT, UNDECIDED, WORSE, Comparison, values_of
-from gcu_zoo.runs.setting import CONV, DENSE, identity
+from gcu_zoo.runs.setting import ACTIVATION_CODE, CODE, CONV, DENSE, identity
 
 _TWIN = "monotone_"
 

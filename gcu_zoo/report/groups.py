@@ -10,13 +10,21 @@ from itertools import pairwise
 from statistics import fmean, mode
 from typing import Any
 
-from gcu_zoo.code_digest.entries import ACTIVATION_CODE
 from gcu_zoo.report.metrics import Metric
 from gcu_zoo.report.question import INIT_SCALE_KEYS, has_equal_start
 from gcu_zoo.report.statistics import Estimate, estimate, is_at_chance, is_within_luck, swing
 from gcu_zoo.runs.comparison import PARAMS
 from gcu_zoo.runs.result import DIVERGED, FAILED, FINISHED
-from gcu_zoo.runs.setting import CONV, DENSE, Setting, canonical, differing_keys, identity, value_of
+from gcu_zoo.runs.setting import (
+    ACTIVATION_CODE,
+    CONV,
+    DENSE,
+    Setting,
+    canonical,
+    differing_keys,
+    identity,
+    value_of,
+)
 from gcu_zoo.runs.stored import GRADIENT, Curve, Run, classes_scored
 
 NATIVE = "native"
