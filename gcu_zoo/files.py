@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
+_RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # in seconds
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename(partial, path)
     except Exception as error:
         # When a write fails, torch.save goes on to raise an error of its own.
         cause = error.__context__ if isinstance(error, RuntimeError) else error
@@ -39,6 +41,21 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _rename(partial: Path, path: Path) -> None:
+    """Windows renames no file that is open, nor onto one, so this waits for a reader or a virus scanner."""
+    for pause in _RENAME_PAUSES:
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(pause)
+    try:
+        partial.replace(path)
+    except PermissionError as error:
+        raise PermissionError(
+            error.errno, "Can't replace a file that is in use or protected", str(path)
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,7 +5,9 @@ import os
 import platform
 import re
 import subprocess
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -20,7 +22,18 @@ def usable_cores() -> int:
 
 
 def prediction_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The GPU, if there is one that works. Of one that doesn't, it warns."""
+    if problem := gpu_problem():
+        warnings.warn(f"this runs on the CPU, because {problem}", stacklevel=2)
+    return torch.device("cuda" if torch.cuda.is_available() and not problem else "cpu")
+
+
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """Sets aside `torch.set_default_device`, for code that builds on the CPU and then moves what it built."""
+    # Within torch's context every call is slower, so it is entered only where it changes something.
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
 
 
 def has_fast_bf16(device_type: str) -> bool:
@@ -52,6 +65,9 @@ def keep_freed_memory() -> None:
 
 
 def gpu_problem() -> str | None:
+    """Why this machine's GPU can't be used. None if it can, or if there is none."""
+    if torch.backends.mps.is_available():
+        return "Apple's GPU (MPS) lacks float64 and other operations that gcu-zoo needs."
     if torch.cuda.is_available():
         return _missing_kernels() if torch.version.cuda else None
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0") in ("", "-1") or not (found := _listed_gpu()):

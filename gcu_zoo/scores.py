@@ -10,6 +10,13 @@ from torchmetrics import Metric
 IGNORED_LABEL = -100
 """The label of filler rows, which no metric may count. It is cross-entropy's default `ignore_index`."""
 MAX_CONFUSION_CLASSES = 1000
+# The fields of Scores that measure a model, each with the name that it is logged under.
+METRICS = {
+    "accuracy": "acc",
+    "top5_accuracy": "acc_top5",
+    "balanced_accuracy": "balanced_acc",
+    "loss": "loss",
+}
 
 
 @dataclass(frozen=True)
@@ -22,14 +29,12 @@ class Scores:
     samples: int
     confusion: Tensor | None
 
+    @property
+    def figures(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if name in METRICS and value is not None}
+
     def as_metrics(self, split: str) -> dict[str, float]:
-        named = {
-            "loss": self.loss,
-            "acc": self.accuracy,
-            "acc_top5": self.top5_accuracy,
-            "balanced_acc": self.balanced_accuracy,
-        }
-        return {f"{split}/{name}": value for name, value in named.items() if value is not None}
+        return {f"{split}/{METRICS[name]}": value for name, value in self.figures.items()}
 
 
 class ScoreCounter(Metric):
@@ -49,18 +54,18 @@ class ScoreCounter(Metric):
         self.add_state("loss_sum", torch.zeros(()), "sum")
         cells = num_classes**2 if self.has_confusion else 1
         for name, size in ("seen", num_classes), ("correct", num_classes), ("top5", 1), ("confusion", cells):
-            self.add_state(name, torch.zeros(size, dtype=torch.long), "sum")
+            self.add_state(name, torch.zeros(size, dtype=torch.int32), "sum")  # MPS can't add int64 by index
 
     def update(self, logits: Tensor, labels: Tensor, loss_sum: Tensor | None = None) -> None:
         """`loss_sum` is the batch's summed loss, where that isn't plain cross-entropy."""
         if loss_sum is None:
             loss_sum = cross_entropy(logits, labels, reduction="sum")
-        counted = (labels != IGNORED_LABEL).long()
+        counted = (labels != IGNORED_LABEL).int()
         classes = labels.clamp(min=0)
         predicted = logits.argmax(1)
         self.loss_sum = self.loss_sum.float() + loss_sum  # bf16-true has cast the state
         self.seen.index_add_(0, classes, counted)
-        self.correct.index_add_(0, classes, (predicted == labels).long())
+        self.correct.index_add_(0, classes, (predicted == labels).int())
         if self.num_classes > 5:
             self.top5 += (logits.topk(5).indices == labels[:, None]).sum()
         if self.has_confusion:

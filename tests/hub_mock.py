@@ -61,6 +61,8 @@ class HubMock(Loopback):
         self.commits = {}  # by repository: {commit hash: {file name: content}}, oldest first
         self.large_files = {}
         self.role = "write"
+        self.scopes = {}  # of a fine-grained token: the permissions, by namespace or repository
+        self.orgs = {}  # the account's role in each
 
     def files(self, repo):
         return next(reversed(self.commits[repo].values()), {})
@@ -82,7 +84,10 @@ class HubMock(Loopback):
         if not logged_in:
             return 401, {"error": "Invalid credentials in Authorization header"}
         if path == "/api/whoami-v2":
-            return 200, {"name": "me", "auth": {"accessToken": {"role": self.role}}}
+            scoped = [{"entity": {"name": name}, "permissions": may} for name, may in self.scopes.items()]
+            token = {"role": self.role} | ({"fineGrained": {"scoped": scoped}} if scoped else {})
+            orgs = [{"name": name, "roleInOrg": role} for name, role in self.orgs.items()]
+            return 200, {"name": "me", "orgs": orgs, "auth": {"accessToken": token}}
         if path == "/api/validate-yaml":
             return 200, {}
         if path == "/api/repos/create":

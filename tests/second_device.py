@@ -122,7 +122,9 @@ class _Backend(getattr(backend_registration, "_DummyBackendModule", object)):
 def _register():
     """Add the device to this process, for as long as the returned libraries live."""
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Backend())
-    torch.autograd.set_multithreading_enabled(False)
+    # autograd has no thread for this device if it ran before the fork, so it must stay in the caller's.
+    in_this_thread = torch.autograd.set_multithreading_enabled(False)
+    torch.autograd._engine_run_backward = in_this_thread(torch.autograd._engine_run_backward)
     everything, factories = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(_compute, "PrivateUse1")
     for name in _FACTORIES:
@@ -136,7 +138,7 @@ def _register():
         def created(data, *args, device=None, **kwargs):
             if isinstance(data, torch.Tensor):
                 return create(data, *args, device=device, **kwargs)
-            return create(data, *args, device="cpu", **kwargs).to(device or torch.get_default_device())
+            return create(data, *args, device="cpu", **kwargs).to(device or torch.empty(0).device)
 
         return created
 

@@ -147,3 +147,35 @@ def _files(record: Record) -> str | None:
 def _deciding_code(setting: Setting) -> dict[str, Any]:
     deciding = "model.arch", "data.dataset", CALLBACKS
     return {key: value for key, value in setting.items() if key.startswith(deciding) and value is not None}
+
+
+# Stored configs and weights
+
+
+def upgraded_model_keys(model: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored `model` section. Up to version 0.2 three defaults were others, and such a run keeps those."""
+    if "weighted_smoothing" in model:
+        return dict(model)
+    return {
+        **model,
+        "match": bool(model.get("match")),
+        "weighted_smoothing": model.get("class_weights") is not None and bool(model.get("label_smoothing")),
+        "freeze_norm_statistics": model.get("freeze_norm_statistics")
+        or (not model.get("freeze") and "frozen"),
+    }
+
+
+def unrecorded_base_model(about: Mapping[str, Any]) -> str | None:
+    """The architecture whose weights in timm a checkpoint began with. Version 0.1 kept no `base_model`."""
+    model = (about.get("config") or {}).get("model") or {}
+    return model["arch"] if model.get("pretrained") and not model.get("weights") else None
+
+
+def may_be_the_authors(activations: set[str], run: Mapping[str, Any], has_own_code: bool) -> list[str]:
+    """Those of a model's activations that are built in since version 0.2, but that its author registered."""
+    added = {"prelu", "elu", "selu", "softplus", "hardswish", "sin", "snake", "learnable_gcu"}
+    return (
+        sorted(activations & added)
+        if has_own_code or run.get("versions", {}).get("gcu-zoo") == "0.1.0"
+        else []
+    )

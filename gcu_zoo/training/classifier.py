@@ -1,37 +1,41 @@
 """The LightningModule."""
 
 import math
-import warnings
-from dataclasses import asdict, fields
+from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from gcu_zoo.compat.torch_internals import tree_leaves
 from gcu_zoo.convert.distillation import Teacher
 from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
+from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.equal_start import calibrate_init, check_scale
 from gcu_zoo.replace.selection import parse_sites
 from gcu_zoo.runs.checkpoint import about
 from gcu_zoo.scores import IGNORED_LABEL, ScoreCounter, Scores
-from gcu_zoo.training.backbone import Backbone, freeze_norm_statistics, freeze_parameters
 from gcu_zoo.training.checkpoints import describe_model
-from gcu_zoo.training.class_weights import loss_weights
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.distributed import keep_activations_in_sync_batchnorm
+from gcu_zoo.training.freezing import (
+    Backbone,
+    freeze_parameters,
+    frozen_norms,
+    keep_statistics,
+    require_backbone_epochs,
+)
 from gcu_zoo.training.loggers import log_scalars
-from gcu_zoo.training.memory_format import fastest_memory_format
-from gcu_zoo.training.network import head_keys
+from gcu_zoo.training.loss import loss_weights, summed_loss
+from gcu_zoo.training.network import fastest_memory_format, head_keys
 from gcu_zoo.training.optimization import Optimization
 from gcu_zoo.training.original import Original
 from gcu_zoo.training.schedule import Schedule
-from gcu_zoo.training.starting_weights import starting_network
+from gcu_zoo.training.starting_weights import default_match, starting_network
 from gcu_zoo.training.weight_average import WeightAverage
 
 Batch = tuple[Tensor, Tensor]
@@ -46,6 +50,43 @@ class Diverged(RuntimeError):
 
 
 class Classifier(LightningModule):
+    """A LightningModule that classifies images, with a choice of activations. It takes pixels in [0, 1].
+
+    Args:
+        arch: A name from `gcu-zoo list models`, or timm/<name>.
+        arch_args: Arguments of the architecture, such as {width: 0.5}.
+        conv_activation: The activation after convolutions. null keeps the architecture's own.
+        dense_activation: The activation in the dense head. null keeps the architecture's own.
+        activation_args: Arguments of the activation.
+        sites: The sites to replace: name globs, indices or slices. null is all of them.
+        norm_scale: A factor on the scale of norm layers that feed replaced sites, or auto.
+        match: Fit each new activation to the one it replaces. Trained weights are converted. null is
+            true where trained weights get other activations.
+        init_scale: Start each hidden layer's output at this RMS, such as 1, whatever the activation.
+        pretrained: Start from timm's pretrained weights.
+        weights: Start from a checkpoint or a published model.
+        distil: Train converted weights towards the original's outputs, not towards the labels.
+        optimizer: adamw, muon, sgd or rmsprop.
+        lr: The learning rate, at its peak.
+        lr_decay: Divides the rate by (1 + lr_decay * step), as in the paper.
+        schedule: constant, cosine or one_cycle.
+        backbone_lr_scale: A factor on the rate of all but the head.
+        freeze: Layers or parameters that never train, as name globs.
+        freeze_epochs: Epochs at the start in which only the head trains.
+        freeze_norm_statistics: Which norm layers keep their running statistics: frozen ones, all or none.
+        momentum: null is 0.9, or 0 for rmsprop. For adamw it is the first beta.
+        weight_decay: On weights; not on biases, norm scales or activations' parameters.
+        norm_weight_decay: On the scales of norm layers.
+        label_smoothing: In the training loss only.
+        class_weights: balanced, a weight per class, or {class name: weight}. In the training loss only.
+        weighted_smoothing: Weight the smoothed labels by class, as torch does, and not each image by its own.
+        ema: The decay per step, such as 0.999, of an average of the weights, which is scored and kept.
+        compile: Run the network through torch.compile.
+        num_classes: How many classes the data has.
+        image_size: The side of the data's images.
+        classes: The data's class names. Where given, they set num_classes.
+    """
+
     mean: Tensor
     std: Tensor
     loss_weights: Tensor | None
@@ -61,7 +102,7 @@ class Classifier(LightningModule):
         activation_args: dict[str, Any] | None = None,
         sites: Any = None,  # were it typed as int or str, jsonargparse would read the slice 1:3 as 63
         norm_scale: float | str = "auto",
-        match: bool = False,
+        match: bool | None = None,
         init_scale: float | None = None,
         pretrained: bool = False,
         weights: str | None = None,
@@ -73,52 +114,19 @@ class Classifier(LightningModule):
         backbone_lr_scale: float = 1.0,
         freeze: str | list[str] | None = None,
         freeze_epochs: int = 0,
-        freeze_norm_statistics: bool = False,
+        freeze_norm_statistics: bool | Literal["frozen"] = "frozen",
         momentum: float | None = None,
         weight_decay: float = 0.0,
         norm_weight_decay: float = 0.0,
         label_smoothing: float = 0.0,
         class_weights: str | list[float] | dict[str | int, float] | None = None,
+        weighted_smoothing: bool = False,
         ema: float | None = 0.0,
         compile: bool = False,
         num_classes: int = 10,
         image_size: int | None = None,
         classes: list[str] | None = None,
     ) -> None:
-        """An image classifier with a choice of activations. It takes pixels in [0, 1].
-
-        Args:
-            arch: A name from `gcu-zoo list models`, or timm/<name>.
-            arch_args: Arguments of the architecture, such as {width: 0.5}.
-            conv_activation: The activation after convolutions. null keeps the architecture's own.
-            dense_activation: The activation in the dense head. null keeps the architecture's own.
-            activation_args: Arguments of the activation.
-            sites: The sites to replace: name globs, indices or slices. null is all of them.
-            norm_scale: A factor on the scale of norm layers that feed replaced sites, or auto.
-            match: Fit each new activation to the one it replaces. Trained weights are converted.
-            init_scale: Start each hidden layer's output at this RMS, such as 1, whatever the activation.
-            pretrained: Start from timm's pretrained weights.
-            weights: Start from a checkpoint or a published model.
-            distil: Train converted weights towards the original's outputs, not towards the labels.
-            optimizer: adamw, muon, sgd or rmsprop.
-            lr: The learning rate, at its peak.
-            lr_decay: Divides the rate by (1 + lr_decay * step), as in the paper.
-            schedule: constant, cosine or one_cycle.
-            backbone_lr_scale: A factor on the rate of all but the head.
-            freeze: Layers or parameters that never train, as name globs.
-            freeze_epochs: Epochs at the start in which only the head trains.
-            freeze_norm_statistics: Batch norm keeps the running statistics that it starts with.
-            momentum: null is 0.9, or 0 for rmsprop. For adamw it is the first beta.
-            weight_decay: On weights; not on biases, norm scales or activations' parameters.
-            norm_weight_decay: On the scales of norm layers.
-            label_smoothing: In the training loss only.
-            class_weights: balanced, a weight per class, or {class name: weight}. In the training loss only.
-            ema: The decay per step, such as 0.999, of an average of the weights, which is scored and kept.
-            compile: Run the network through torch.compile.
-            num_classes: How many classes the data has.
-            image_size: The side of the data's images.
-            classes: The data's class names. Where given, they set num_classes.
-        """
         super().__init__()
         num_classes = len(classes) if classes else num_classes
         optimizer, schedule = optimizer.lower(), schedule.lower().replace("-", "_")
@@ -138,10 +146,13 @@ class Classifier(LightningModule):
                 raise InputError("model.init_scale would wreck trained weights. It is for a fresh network.")
         self._awaits_equal_start = init_scale is not None
 
+        if match is None:
+            self.hparams["match"] = default_match(self.hparams)
         start = starting_network(self.hparams)
         self.network, self.original = start.network, start.original
-        self._base_model = asdict(start.base_model) if start.base_model else None
+        self.origin = start.origin
         freeze_parameters(self.network, freeze or [])
+        self._frozen_norms = frozen_norms(self.network, freeze or []) if freeze_norm_statistics else []
         has_backbone = freeze_epochs or backbone_lr_scale != 1
         self._backbone = Backbone(self.network, head_keys(self.network, self.hparams) if has_backbone else ())
         self._teacher: Teacher | None = None
@@ -164,6 +175,17 @@ class Classifier(LightningModule):
         """From the present hyperparameters, which Lightning's Tuner may have changed."""
         return Optimization(**{field.name: self.hparams[field.name] for field in fields(Optimization)})
 
+    def keys_in_effect(self) -> dict[str, Any]:
+        """For a run's setting. Where these two keys make no difference, they have their former default."""
+        config, on_labels = self.hparams, not self.hparams["distil"]
+        mixes_both = on_labels and config["class_weights"] is not None and config["label_smoothing"] > 0
+        statistics = config["freeze_norm_statistics"]
+        is_idle = statistics == "frozen" and not (on_labels and self._frozen_norms)
+        return {
+            "weighted_smoothing": config["weighted_smoothing"] or not mixes_both,
+            "freeze_norm_statistics": False if is_idle else statistics,
+        }
+
     def normalise(self, images: Tensor) -> Tensor:
         images = images.contiguous(memory_format=self.memory_format)
         return images if self.normalisation == ([0, 0, 0], [1, 1, 1]) else (images - self.mean) / self.std
@@ -184,6 +206,11 @@ class Classifier(LightningModule):
                 " build it with Classifier(classes=data.classes, image_size=data.image_size)."
             )
         self._teacher = None  # the network may move to another device, or get new norm layers
+        if (
+            self.trainer.strategy.root_device.type == "mps"
+        ):  # Its channels-last batch norm has wrong gradients.
+            self.memory_format = torch.contiguous_format
+            self.network.to(memory_format=self.memory_format)
         if stage == "fit":
             self.prepare_fit(data, self.trainer.callbacks)  # type: ignore[attr-defined]
             keep_activations_in_sync_batchnorm(self.trainer)
@@ -218,13 +245,8 @@ class Classifier(LightningModule):
 
     def on_train_start(self) -> None:
         self._schedule.start(self.trainer, self.optimization, self.configure_optimizers())
-        frozen, epochs = self.hparams["freeze_epochs"], self.trainer.max_epochs or 0
-        if 0 < epochs <= frozen and self.trainer.is_global_zero:
-            warnings.warn(
-                f"only the head trains in this run: model.freeze_epochs is {frozen}, and trainer.max_epochs"
-                f" {epochs}. Lower the first to fine-tune the backbone too.",
-                stacklevel=1,
-            )
+        if not (self.global_step or self.trainer.fast_dev_run):  # type: ignore[attr-defined]
+            require_backbone_epochs(self.hparams["freeze_epochs"], self.trainer.max_epochs or 0)
         if self.original and not self.global_step:
             batches = (
                 self.normalise(images.to(self.device)) for images, _ in self.trainer.train_dataloader or ()
@@ -236,8 +258,7 @@ class Classifier(LightningModule):
     def on_train_epoch_start(self) -> None:
         alone = isinstance(self.trainer.strategy, SingleDeviceStrategy)
         self._backbone.set_frozen(self.current_epoch < self.hparams["freeze_epochs"], skip_gradients=alone)
-        if self.hparams["freeze_norm_statistics"]:
-            freeze_norm_statistics(self.network)
+        keep_statistics(self.network, self._frozen_norms, self.hparams["freeze_norm_statistics"] is True)
         if self.hparams["distil"]:
             self.network.eval()  # as the original is: no dropout, and batch norm's statistics stay
 
@@ -263,15 +284,17 @@ class Classifier(LightningModule):
             return self._distillation_step((images, labels), self.train_counter)
         logits, *auxiliary = (output.float() for output in tree_leaves(self(images)) if output is not None)
         # Divided by the batch size, not by its weights' sum, so that accumulation and DDP change nothing.
-        smoothing = self.hparams["label_smoothing"]
-        weights = None if self.loss_weights is None else self.loss_weights.float()
-        summed_loss = partial(
-            cross_entropy, target=targets, weight=weights, label_smoothing=smoothing, reduction="sum"
+        loss_of = partial(
+            summed_loss,
+            targets=targets,
+            weights=None if self.loss_weights is None else self.loss_weights.float(),
+            smoothing=self.hparams["label_smoothing"],
+            weighted_smoothing=self.hparams["weighted_smoothing"],
         )
-        loss_sum = summed_loss(logits)
+        loss_sum = loss_of(logits)
         self.train_counter.update(logits.detach(), labels, loss_sum.detach())
         for output in auxiliary:
-            loss_sum = loss_sum + AUXILIARY_WEIGHT * summed_loss(output)
+            loss_sum = loss_sum + AUXILIARY_WEIGHT * loss_of(output)
         return loss_sum / len(labels)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
@@ -296,15 +319,18 @@ class Classifier(LightningModule):
         if self._average:
             self._average.use_average()
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+        """Returns the logits, where there are labels to hold them against."""
         images, labels = batch
         if self._is_unlabelled:
             self._distillation_step(batch, self.evaluation_counter)
-        else:
-            self.evaluation_counter.update(self(images).float(), labels)
+            return None
+        logits = self(images).float()
+        self.evaluation_counter.update(logits, labels)
+        return logits
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+    def test_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+        return self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
         self._end_evaluation("val")
@@ -316,8 +342,7 @@ class Classifier(LightningModule):
         # The checkpoint holds the weights now: loading it must not fetch the ones it started from.
         hparams = checkpoint["hyper_parameters"] | {"pretrained": False, "weights": None}
         checkpoint["hyper_parameters"] = hparams
-        if self._base_model:
-            about(checkpoint)["base_model"] = self._base_model
+        about(checkpoint).update(self.origin)
         data = getattr(self.trainer, "datamodule", None)
         describe_model(about(checkpoint), hparams, data if isinstance(data, ImageData) else None)
         if self.hparams["distil"] and self.original:
@@ -332,7 +357,7 @@ class Classifier(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, self._awaits_equal_start = about(checkpoint), False
-        self._base_model = saved.get("base_model")
+        self.origin = {key: value for key, value in saved.items() if key in ("base_model", "started_from")}
         self._set_normalisation(saved["mean"], saved["std"])
         if "original" in saved and self.hparams["distil"]:
             self.original = self.original or Original.restored(saved["original"], self.hparams)
@@ -355,7 +380,9 @@ class Classifier(LightningModule):
     def _set_normalisation(self, mean: Any, std: Any) -> None:
         self.normalisation = list(mean), list(std)
         for name, values in ("mean", mean), ("std", std):
-            self.register_buffer(name, torch.tensor(values).float().view(1, -1, 1, 1), persistent=False)
+            # Lightning's Tuner loads a checkpoint into a model that is already on its device.
+            buffer = torch.tensor(values).view(1, -1, 1, 1).to(*placement(self.network))
+            self.register_buffer(name, buffer, persistent=False)
 
     def _end_evaluation(self, split: str) -> None:
         scores = self.evaluation_counter.take()

@@ -13,7 +13,7 @@ from gcu_zoo.hardware import gpu_problem, has_fast_bf16
 from gcu_zoo.training.distributed import launched_layout
 
 _PRECISION_NAMES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-_MAY_BE_CUDA = ("auto", "gpu", "cuda")
+_MAY_BE_A_GPU = ("auto", "gpu", "cuda", "mps")
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,12 @@ def devices_of(config: Mapping[str, Any]) -> Devices:
 
 
 def uses_cuda(config: Mapping[str, Any]) -> bool:
-    return config["accelerator"] in _MAY_BE_CUDA and torch.cuda.is_available() and not gpu_problem()
+    return config["accelerator"] in _MAY_BE_A_GPU and torch.cuda.is_available() and not gpu_problem()
 
 
 def choose_precision(config: Mapping[str, Any]) -> str:
     """The precision in its one spelling. Unset, it is bf16 where the hardware has it."""
-    on_cuda = uses_cuda(config)
-    on_cpu = config["accelerator"] == "cpu" or not (on_cuda or torch.backends.mps.is_available())
-    fast_bf16 = (on_cuda or on_cpu) and has_fast_bf16("cuda" if on_cuda else "cpu")
+    fast_bf16 = has_fast_bf16("cuda" if uses_cuda(config) else "cpu")
     precision = str(config["precision"] or ("bf16" if fast_bf16 else "32"))
     return _PRECISION_NAMES.get(precision, precision)
 
@@ -50,9 +48,9 @@ def choose_precision(config: Mapping[str, Any]) -> str:
 def device_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
     """The Trainer arguments that follow from the machine and the launcher."""
     arguments: dict[str, Any] = {}
-    if config["accelerator"] in _MAY_BE_CUDA and (problem := gpu_problem()):
+    if config["accelerator"] in _MAY_BE_A_GPU and (problem := gpu_problem()):
         if config["accelerator"] != "auto":
-            raise InputError(problem)
+            raise InputError(f"{problem} To use the CPU, set trainer.accelerator to cpu.")
         warnings.warn(f"this runs on the CPU, because {problem}", stacklevel=2)
         arguments["accelerator"] = "cpu"
     if layout := launched_layout():

@@ -12,7 +12,7 @@ from gcu_zoo import zoo
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_json
 from gcu_zoo.flags import as_flags
-from gcu_zoo.hardware import keep_freed_memory
+from gcu_zoo.hardware import cpu_by_default, keep_freed_memory
 from gcu_zoo.runs.result import FINISHED
 from gcu_zoo.training.assembly import Assembly, assemble, explained_failures, quiet_lightning
 from gcu_zoo.training.callbacks.bookkeeping import (
@@ -23,18 +23,20 @@ from gcu_zoo.training.callbacks.bookkeeping import (
     OnceAccepted,
     StepTimer,
 )
+from gcu_zoo.training.callbacks.mistakes import MISTAKES_PICTURE, Mistakes
 from gcu_zoo.training.classifier import Diverged
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.layers import Config, config_layer
 from gcu_zoo.training.config.parsing import describe_run
 from gcu_zoo.training.distributed import is_child_rank, ranks_fail_together, require_other_nodes
 from gcu_zoo.training.interrupts import interruptible
-from gcu_zoo.training.loggers import MetricsCSV, wandb_run
+from gcu_zoo.training.loggers import MetricsCSV, log_picture, wandb_run
 from gcu_zoo.training.messages import DIVERGENCE_ADVICE, describe_scores, describe_start, resume_hint
 from gcu_zoo.training.preflight import checked_plan, warn_of_gradients
-from gcu_zoo.training.results import run_result, score_last_epoch, write_confusion
+from gcu_zoo.training.results import run_result, score_last_epoch, scored_split, write_confusion
 from gcu_zoo.training.roll_call import starting_together
 from gcu_zoo.training.run_plan import RunPlan
+from gcu_zoo.training.run_warnings import RunWarnings
 from gcu_zoo.training.trainer import LOST_DEFAULT
 
 
@@ -55,6 +57,7 @@ def fit(config: Config | Sequence[Config], overrides: Mapping[str, Any] | None =
     return fit_described(describe_fit(as_flags(overrides or {}), configs))
 
 
+@cpu_by_default()
 def describe_fit(flags: Sequence[str], configs: Sequence[Config] = ()) -> RunDescription:
     """Where one rank can't read its config, the others hear of it."""
     try:
@@ -66,9 +69,14 @@ def describe_fit(flags: Sequence[str], configs: Sequence[Config] = ()) -> RunDes
             raise
 
 
-@quiet_lightning()
 def fit_described(run: RunDescription) -> dict[str, Any]:
     """Returns the result on every rank. That of a `fast_dev_run` is empty."""
+    heard = RunWarnings([run.config["data"]["root"], run.config["run_dir"]])
+    with cpu_by_default(), heard.listening(), quiet_lightning():
+        return _fit(run, heard)
+
+
+def _fit(run: RunDescription, heard: RunWarnings) -> dict[str, Any]:
     keep_freed_memory()
     with starting_together() as facts, explained_failures():
         built = assemble(run)
@@ -80,7 +88,7 @@ def fit_described(run: RunDescription) -> dict[str, Any]:
             trainer.fit(built.model, datamodule=built.data)
         return {}
     with interruptible(trainer, partial(resume_hint, plan.folder)), ranks_fail_together(trainer):
-        result = plan.result or _run(run, built, plan)
+        result = plan.result or _run(run, built, plan, heard)
     if trainer.is_global_zero:
         _conclude(plan, result, run.config["publish_to"])
     elif result["status"] != FINISHED and is_child_rank(trainer):
@@ -97,7 +105,7 @@ def _same_on_every_rank(run: RunDescription, plan: RunPlan) -> dict[str, Any]:
     }
 
 
-def _run(run: RunDescription, built: Assembly, plan: RunPlan) -> dict[str, Any]:
+def _run(run: RunDescription, built: Assembly, plan: RunPlan, heard: RunWarnings) -> dict[str, Any]:
     """Rank 0 alone writes, so there is one run folder and one W&B run."""
     trainer, folder = built.trainer, plan.folder
     metrics, timer, kept = MetricsCSV(folder, lambda: trainer.current_epoch), StepTimer(), KeptWeights()
@@ -109,11 +117,14 @@ def _run(run: RunDescription, built: Assembly, plan: RunPlan) -> dict[str, Any]:
         opening = OnceAccepted(partial(_open_run, run, built, plan, held))
         trainer.callbacks.insert(0, opening)  # before any that logs
         saving = EpochCheckpoint(plan, run.config, metrics, timer, kept)
-        trainer.callbacks += [EpochSeeds(run.seed), timer, kept, saving]
+        mistakes = Mistakes()
+        trainer.callbacks += [EpochSeeds(run.seed), heard, mistakes, timer, kept, saving]
         if run.config["trainer"]["enable_progress_bar"] is None and not trainer.progress_bar_callback:
             trainer.callbacks.append(EpochLines(metrics))
         finished = _train_and_score(run, built, plan, opening, kept)
-        result = run_result(built, plan.record, finished, timer.collect())
+        if finished and (sheet := mistakes.sheet(trainer, built.data, scored_split(built))):
+            log_picture(trainer, "plots/mistakes", sheet, folder.path / MISTAKES_PICTURE)
+        result = run_result(built, plan.record, finished, timer.collect()) | {"warnings": heard.messages}
         if trainer.is_global_zero:
             metrics.write()
             if finished:
@@ -173,6 +184,8 @@ def _train_and_score(
         saves = run.config["trainer"]["enable_checkpointing"] is not False and file.exists()
         kept.settle(trainer, model, file if saves else None)
         score_last_epoch(built)
+        if model.last_epoch < model.hparams["freeze_epochs"]:
+            warnings.warn("only the head trained: the run stopped within model.freeze_epochs.", stacklevel=1)
     except Diverged as error:
         if trainer.is_global_zero:
             print(f"\nerror: training diverged: {error} in epoch {model.last_epoch}.", file=sys.stderr)

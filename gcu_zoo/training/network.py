@@ -11,7 +11,9 @@ from gcu_zoo.activations.registry import NATIVE, activation_name
 from gcu_zoo.compat.torch_internals import BatchNorm
 from gcu_zoo.errors import InputError
 from gcu_zoo.models import create_model
+from gcu_zoo.replace.copies import light_copy
 from gcu_zoo.replace.selection import parse_sites
+from gcu_zoo.replace.trace import native_size
 
 ModelConfig = Mapping[str, Any]
 UNTOUCHED: ModelConfig = {
@@ -57,3 +59,24 @@ def head_keys(network: nn.Module, config: ModelConfig) -> set[str]:
 
 def has_batch_norm(network: nn.Module) -> bool:
     return any(isinstance(module, BatchNorm) for module in network.modules())
+
+
+def fastest_memory_format(
+    network: nn.Module, num_classes: int, image_size: int | None
+) -> torch.memory_format:
+    """Channels-last, unless the network can't run in it, as when it flattens with `view`."""
+    twin = light_copy(network, lambda tensor: tensor).eval()
+    side = image_size or native_size(network)
+    for memory_format in torch.channels_last, torch.contiguous_format:
+        twin.to(memory_format=memory_format)
+        try:
+            with torch.no_grad(), torch.random.fork_rng([]):
+                logits = twin(torch.zeros(1, 3, side, side).contiguous(memory_format=memory_format))
+        except RuntimeError:
+            continue
+        if (shape := getattr(logits, "shape", type(logits).__name__)) != (1, num_classes):
+            raise InputError(
+                f"the network must give a logit for each of {num_classes} classes; it gave {shape}."
+            )
+        return memory_format
+    return torch.contiguous_format

@@ -1,14 +1,19 @@
 """Find before a run starts what would otherwise fail after hours of training."""
 
+import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
 
 from gcu_zoo.errors import InputError, unknown_name
+from gcu_zoo.hardware import cpu_by_default
+from gcu_zoo.replace.equal_start import calibrate_init
 from gcu_zoo.replace.gradients import explosion_warning, initial_gradients
+from gcu_zoo.scores import METRICS
 from gcu_zoo.training.assembly import Assembly, assemble, quiet_lightning
 from gcu_zoo.training.callbacks.feature_maps import FeatureMaps
 from gcu_zoo.training.callbacks.gradient_rms import GradientRMS
@@ -16,12 +21,13 @@ from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.parsing import describe_run
 from gcu_zoo.training.datamodule import ImageData
+from gcu_zoo.training.freezing import require_backbone_epochs
 from gcu_zoo.training.network import UNTOUCHED, activation_choice, create_network, has_batch_norm
 from gcu_zoo.training.run_plan import RunPlan, plan_run
 from gcu_zoo.training.setting import run_setting
 from gcu_zoo.wandb_start import check_wandb_mode
 
-_MONITORS = "train/loss", "train/acc", "val/loss", "val/acc", "val/acc_top5", "val/balanced_acc"
+_MONITORS = "train/loss", "train/acc", *(f"val/{name}" for name in METRICS.values())
 
 _remembered_data = lru_cache(maxsize=4)(ImageData)  # a sweep checks many runs on the same images
 _GRADIENT_IMAGES = 8
@@ -30,7 +36,7 @@ _GRADIENT_IMAGES = 8
 def check_settings(run: RunDescription | Sequence[str]) -> RunPlan:
     """What `fit` would do with a description or its arguments, or its InputError. Writes nothing."""
     run = run if isinstance(run, RunDescription) else describe_run("fit", run)
-    with quiet_lightning():
+    with cpu_by_default(), quiet_lightning():
         return checked_plan(run, assemble(run, _remembered_data))
 
 
@@ -54,6 +60,8 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
         if isinstance(callback, FeatureMaps) and isinstance(callback.layers, list):
             callback.capture(model, data.sample_batch("val", 1)[0])
     plan = plan_run(run, run_setting(run, built), has_batch_norm(model.network))
+    if plan.is_new:
+        require_backbone_epochs(model.hparams["freeze_epochs"], _planned_epochs(built))
     # It adds an epoch for batch norm that would count as trained, and resumes with other rates.
     if not plan.result and any(isinstance(c, StochasticWeightAveraging) for c in trainer.callbacks):
         raise InputError(
@@ -61,6 +69,19 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
             " or with Lightning's WeightAveraging. To train on from a run that had it, use --model.weights."
         )
     return plan
+
+
+def _planned_epochs(built: Assembly) -> float:
+    """How many epochs the trainer's limits allow. Lightning can tell only once it is training."""
+    trainer, epochs = built.trainer, math.inf
+    if trainer.fast_dev_run:
+        return epochs
+    if trainer.max_steps > 0:
+        batches = len(replace(built.data.train_dataloader(), world_size=trainer.world_size))
+        limit = trainer.limit_train_batches
+        batches = max(1, int(batches * limit)) if isinstance(limit, float) else min(batches, limit)
+        epochs = trainer.max_steps / math.ceil(batches / trainer.accumulate_grad_batches)
+    return min(epochs, trainer.max_epochs) if trainer.max_epochs and trainer.max_epochs > 0 else epochs
 
 
 def warn_of_gradients(model: Classifier, data: ImageData) -> None:
@@ -72,6 +93,8 @@ def warn_of_gradients(model: Classifier, data: ImageData) -> None:
         untouched = create_network({**config, **UNTOUCHED})
     images, labels = data.sample_batch("train", _GRADIENT_IMAGES)
     images = model.normalise(images)
+    if config["init_scale"]:
+        calibrate_init(untouched, images, scale=config["init_scale"])
     warning = explosion_warning(
         *(initial_gradients(net, images, labels) for net in (model.network, untouched))
     )

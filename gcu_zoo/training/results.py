@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_csv, write_figure
-from gcu_zoo.hardware import describe_device, keep_freed_memory
+from gcu_zoo.hardware import cpu_by_default, describe_device, keep_freed_memory
 from gcu_zoo.runs.folder import CONFUSION_PICTURE, CONFUSION_TABLE, RunFolder
 from gcu_zoo.runs.result import make_result
 from gcu_zoo.tables import text_table
@@ -94,6 +94,7 @@ def _confusion_figure(counts: Tensor, classes: list[str], split: str) -> Figure:
     return figure
 
 
+@cpu_by_default()
 @quiet_lightning()
 @explained_failures()
 def evaluate(run: RunDescription) -> None:

@@ -53,6 +53,7 @@ def _model_values(run: RunDescription, model: Classifier) -> dict[str, Any]:
         pretrained=given["pretrained"] and not given["weights"],
         weights=_weights_digest(run),
     )
+    values |= model.keys_in_effect()
     if isinstance(values["class_weights"], str):
         values["class_weights"] = values["class_weights"].lower()
     return values

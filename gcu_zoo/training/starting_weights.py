@@ -2,20 +2,26 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gcu_zoo.activations.registry import NATIVE
 from gcu_zoo.errors import InputError
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import input_normalisation, model_name, replace_at_native_size
+from gcu_zoo.replace.norm_scale import parse_norm_scale
 from gcu_zoo.replace.replace import Request
 from gcu_zoo.training.network import UNTOUCHED, ModelConfig, activation_choice, create_network, head_keys
 from gcu_zoo.training.original import Original
 from gcu_zoo.zoo import Weights, read_weights
 from gcu_zoo.zoo.base_model import BaseModel
+from gcu_zoo.zoo.loading import as_starting_point
+
+_KINDS = "conv_activation", "dense_activation"
 
 
 @lru_cache(maxsize=1)
@@ -28,8 +34,35 @@ class Start:
     network: nn.Module
     mean: Sequence[float]  # to normalise its input by
     std: Sequence[float]
+    origin: Any  # a checkpoint's `base_model` and `started_from`, where it has them
     original: Original | None = None  # set where the weights are yet to be converted
-    base_model: BaseModel | None = None
+
+
+def default_match(config: ModelConfig) -> bool:
+    """What `model.match` is where it is unset: true if trained weights get other activations."""
+    if not (trained_with := _trained_activations(config)):
+        return False
+    trained, swapped = {**config, **trained_with}, {**config, "match": trained_with["match"]}
+    if activation_choice(swapped) == trained_with or _same_network(swapped, trained):
+        return trained_with["match"]
+    undone = {key: NATIVE for key in _KINDS if activation_choice(config)[key] == NATIVE != trained_with[key]}
+    if undone and not _same_network(trained, trained | undone):
+        raise InputError(
+            "these weights were trained with other activations, and native ones can't be matched to those."
+            " Name the activation, such as relu. Or set model.match to false, and lose what they have learnt."
+        )
+    if parse_norm_scale(config["norm_scale"]) not in (None, 1):
+        raise InputError(
+            "trained weights are matched to another activation, which leaves no use for model.norm_scale."
+            " Leave it out. Or set model.match to false, and lose what they have learnt."
+        )
+    return True
+
+
+def _same_network(config: ModelConfig, other: ModelConfig) -> bool:
+    """`relu` for `native` may be the same network."""
+    with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+        return repr(create_network(config)) == repr(create_network(other))
 
 
 def starting_network(config: ModelConfig) -> Start:
@@ -72,7 +105,7 @@ def _plain_start(config: ModelConfig) -> Start:
     if not config["weights"]:
         network = create_network(config, norm_scale=config["norm_scale"], pretrained=config["pretrained"])
         base_model = BaseModel.of(model_name(config["arch"])) if config["pretrained"] else None
-        return Start(network, *input_normalisation(network), base_model=base_model)
+        return Start(network, *input_normalisation(network), _origin(base_model))
     weights = starting_weights(config["weights"])
     if (arch := model_name(config["arch"])) != weights.model_args["arch"]:
         raise InputError(f"model.weights holds a {weights.model_args['arch']}, and model.arch is {arch}.")
@@ -86,7 +119,13 @@ def _plain_start(config: ModelConfig) -> Start:
     if replaced:
         state = {key: state.get(key, value) for key, value in fresh.items()}  # learnable activations differ
     load_state(network, state, "model.weights")
-    return Start(network, weights.mean, weights.std, base_model=weights.base_model)
+    origin = _origin(weights.base_model, as_starting_point(weights, config["weights"]))
+    return Start(network, weights.mean, weights.std, origin)
+
+
+def _origin(base_model: BaseModel | None, started_from: object = None) -> dict[str, Any]:
+    entries = {"base_model": base_model and asdict(base_model), "started_from": started_from}
+    return {key: entry for key, entry in entries.items() if entry}
 
 
 def load_state(network: nn.Module, state: Mapping[str, Tensor], origin: str) -> None:
@@ -100,7 +139,7 @@ def load_state(network: nn.Module, state: Mapping[str, Tensor], origin: str) -> 
 def warn_of_other_activations() -> None:
     warnings.warn(
         "these weights were trained with other activations: they lose their accuracy until trained again."
-        " `fit` with model.match converts them, and so does `gcu-zoo convert`.",
+        " `fit` converts them unless model.match is false, and so does `gcu-zoo convert`.",
         stacklevel=2,
     )
 

@@ -44,7 +44,7 @@ class BaseModel:
                 f"{needed_by} needs {self.name}, which this timm lacks. Upgrade timm."
             ) from error
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 return timm.create_model(name, pretrained=True, cache_dir=cache_dir).eval()
         except Exception as error:  # timm passes on the errors of whichever client downloads
             raise InputError(

@@ -12,23 +12,24 @@ from gcu_zoo.errors import InputError
 from gcu_zoo.replace.selection import parse_sites
 from gcu_zoo.runs.checkpoint import Checkpoint
 from gcu_zoo.runs.folder import RunFolder
-from gcu_zoo.runs.result import FINISHED
+from gcu_zoo.runs.result import FIGURES, FINISHED
 from gcu_zoo.runs.setting import OPTIONAL_KEYS
+from gcu_zoo.runs.upgrade import unrecorded_base_model
 from gcu_zoo.zoo.base_model import BaseModel
 from gcu_zoo.zoo.weight_format import Weights, damaged, optional_preprocessing
 
 # Lists of what goes out, not of what stays, so that a key added later can't leak.
 _RECIPE_KEYS = {
     "model": "norm_scale pretrained optimizer lr lr_decay schedule momentum weight_decay norm_weight_decay"
-    " label_smoothing class_weights distil freeze freeze_epochs freeze_norm_statistics backbone_lr_scale"
-    " ema",
+    " label_smoothing class_weights distil freeze freeze_epochs backbone_lr_scale ema init_scale",
     "data": "dataset batch_size image_size augment val_fraction split_seed resize pixel_range"
     " crop_pct interpolation labels file_column label_column auto_augment mixup cutmix",
     "trainer": "max_epochs max_steps precision accumulate_grad_batches gradient_clip_val"
     " gradient_clip_algorithm sync_batchnorm limit_train_batches limit_val_batches limit_test_batches",
 }
+_KEYS_IN_EFFECT = "freeze_norm_statistics", "weighted_smoothing"
 OWN_ACTIVATION_KEY = "activation_code_fingerprint"  # in the recipe, where the user registered an activation
-_METRIC_KEYS = "accuracy top5_accuracy balanced_accuracy loss samples split dataset epochs parameters"
+_METRIC_KEYS = " ".join([*FIGURES, "split dataset epochs parameters"])
 _RESULT_KEYS = "seed processes hardware versions train_seconds train_samples"
 _SETTING_NAMES = {
     "global_batch_size": "global_batch_size",
@@ -59,9 +60,8 @@ def read_checkpoint(path: Path) -> Weights:
             model_args=_model_args(checkpoint.model_arguments),
             state_dict=checkpoint.network_state,
             metrics=_metrics(result),
-            recipe=_recipe(
-                about.get("config") or {}, result or {"setting": about.get("run", {}).get("setting")}
-            ),
+            recipe=_recipe(about, result),
+            warnings=result.get("warnings", []),
             base_model=_base_model(about),
             **{key: about[key] for key in ("classes", "image_size", "mean", "std")},
             **optional_preprocessing(about),
@@ -73,8 +73,7 @@ def read_checkpoint(path: Path) -> Weights:
 def _base_model(about: dict[str, Any]) -> BaseModel | None:
     if "base_model" in about:
         return BaseModel(**about["base_model"])
-    model = (about.get("config") or {}).get("model") or {}
-    return BaseModel.of(model["arch"]) if model.get("pretrained") and not model.get("weights") else None
+    return BaseModel.of(arch) if (arch := unrecorded_base_model(about)) else None
 
 
 def _metrics(result: dict[str, Any]) -> dict[str, Any]:
@@ -110,7 +109,8 @@ def _model_args(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | names | {"arch": saved["arch"].strip().lower(), "sites": parse_sites(saved.get("sites"))}
 
 
-def _recipe(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+def _recipe(about: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    config = about.get("config") or {}
     recipe: dict[str, Any] = {
         name: _pick(config.get(name) or {}, keys) for name, keys in _RECIPE_KEYS.items()
     }
@@ -121,12 +121,14 @@ def _recipe(config: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
         recipe["data"]["labels"] = (
             _table_name(labels) if isinstance(labels, str) else [*map(_table_name, labels)]
         )
-    setting = result.get("setting") or {}
+    setting = (result or about.get("run", {})).get("setting") or {}
     recipe["data"] |= {key: setting[f"data.{key}"] for key in ("image_size", "augment") if setting}
+    # The setting has these only where they had an effect.
+    recipe["model"] |= {key: setting[f"model.{key}"] for key in _KEYS_IN_EFFECT if f"model.{key}" in setting}
     if (start := (config.get("model") or {}).get("weights")) and start.startswith(("hf-hub:", "wandb:")):
         recipe["model"]["weights"] = start
     from_setting = {name: setting[key] for key, name in _SETTING_NAMES.items() if setting.get(key)}
-    return recipe | {"run": _pick(result, _RESULT_KEYS) | from_setting}
+    return recipe | _pick(about, "started_from") | {"run": _pick(result, _RESULT_KEYS) | from_setting}
 
 
 def _table_name(path: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.zoo.weight_format import CONFIG_FILE, PUBLISHED_FILES, WEIGHTS_FILE, read_config
@@ -35,11 +36,29 @@ def is_taken(destination: str) -> bool:
         raise InputError(f"can't publish to {destination}: not logged in to Hugging Face. {_LOG_IN}")
     with _explained(f"can't publish to {destination}"):
         api = HfApi()
-        if api.whoami().get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise InputError(
-                f"can't publish to {destination}: your Hugging Face token can't write. {_LOG_IN}"
-            )
+        if problem := _why_not_writable(repo, api.whoami()):
+            raise InputError(f"can't publish to {destination}: {problem}")
         return any(api.file_exists(repo, name) for name in PUBLISHED_FILES)
+
+
+def _why_not_writable(repo: str, account: dict[str, Any]) -> str | None:
+    """From the Hub's description of the login, since trying would leave an empty repository behind."""
+    namespace = repo.partition("/")[0].lower()
+    roles = {org["name"].lower(): org.get("roleInOrg") for org in account.get("orgs", [])}
+    roles[account["name"].lower()] = "admin"
+    token = account.get("auth", {}).get("accessToken", {})
+    scopes = token.get("fineGrained", {}).get("scoped", [])
+    in_scope = any(
+        scope["entity"].get("name", "").lower() in (namespace, repo.lower())
+        and "repo.write" in scope["permissions"]
+        for scope in scopes
+    )
+    if token.get("role") == "read" or (token.get("role") == "fineGrained" and not in_scope):
+        return f"your Hugging Face token can't write there. {_LOG_IN}"
+    if not in_scope and roles.get(namespace, "read") == "read":
+        writable = ", ".join(sorted(name for name, role in roles.items() if role != "read"))
+        return f"you have no right to write to {namespace}. Choose one of your namespaces: {writable}."
+    return None
 
 
 def upload(destination: str, folder: Path, public: bool) -> None:

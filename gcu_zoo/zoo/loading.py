@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 
-from gcu_zoo.activations.registry import list_activations, registered_source
+from gcu_zoo.activations.registry import is_registered, registered_source
 from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.files import user_path
+from gcu_zoo.hardware import cpu_by_default
 from gcu_zoo.models import create_model
 from gcu_zoo.models.building import check_num_classes
 from gcu_zoo.runs.folder import CHECKPOINT_FILE, RunFolder
+from gcu_zoo.runs.upgrade import may_be_the_authors
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
 from gcu_zoo.zoo.checkpoints import OWN_ACTIVATION_KEY, read_checkpoint
 from gcu_zoo.zoo.loaded_model import PretrainedModel, labelled, replace_head
 from gcu_zoo.zoo.weight_format import CONFIG_FILE, WEIGHTS_FILE, Weights, read_config, read_published
 
 SHIPPED_FOLDER = Path(__file__).with_name("weights")
-_ADDED_IN_0_2 = {"prelu", "elu", "selu", "softplus", "hardswish", "sin", "snake", "learnable_gcu"}
 
 
 def list_pretrained() -> list[str]:
@@ -37,6 +38,7 @@ def read_shipped(name: str, cache_dir: str | Path | None = None) -> Weights:
     return read_published(SHIPPED_FOLDER / name, name, cache_dir)
 
 
+@cpu_by_default()
 def load_pretrained(source: str | Path, *, num_classes: int | None = None) -> PretrainedModel:
     """Load a trained network.
 
@@ -95,11 +97,9 @@ def _require_own_activations(weights: Weights, source: object) -> None:
     """A built-in must not stand in for an author's own activation of the same name."""
     run = weights.recipe.get("run", {})
     names = {weights.model_args[key] for key in ("conv_activation", "dense_activation")}
-    own = {name for name in names & {*list_activations()} if registered_source(name)}
-    # Version 0.1 had no built-ins of these names. Later runs record that some activation was the author's.
-    if run.get("versions", {}).get("gcu-zoo") == "0.1.0" or (run.get(OWN_ACTIVATION_KEY) and not own):
-        for name in sorted(names & _ADDED_IN_0_2 - own):
-            raise InputError(f"{source} was trained with its author's own {name}. That needs --import.")
+    own = {name for name in names if is_registered(name) and registered_source(name)}
+    for name in may_be_the_authors(names - own, run, bool(run.get(OWN_ACTIVATION_KEY)) and not own):
+        raise InputError(f"{source} was trained with its author's own {name}. That needs --import.")
 
 
 def read_weights(source: str | Path) -> Weights:
@@ -129,6 +129,21 @@ def read_weights(source: str | Path) -> Weights:
     if run.config_file.is_file() and not (path / CONFIG_FILE).is_file():
         raise InputError(f"the run {path} has no {CHECKPOINT_FILE}, which is written after each epoch.")
     return read_published(path, source)
+
+
+def as_starting_point(weights: Weights, source: str) -> dict[str, str | None] | None:
+    """The `name` and `license` that the card of a model that starts from these weights gives for its base.
+
+    A folder's name is private, so weights in a folder pass on their own starting point, or only a licence.
+    """
+    if (
+        source.lower().startswith((hf_hub.PREFIX, wandb_artifacts.PREFIX))
+        or source.lower() in list_pretrained()
+    ):
+        return {"name": source, "license": weights.effective_license}
+    return (
+        {"name": None, "license": weights.license} if weights.license else weights.recipe.get("started_from")
+    )
 
 
 def _not_found(source: str) -> InputError:

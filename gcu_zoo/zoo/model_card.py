@@ -59,6 +59,7 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
         *_base_note(config),
         "## Results",
         _results(config),
+        *_warnings(config),
         "## Use",
         _snippet(
             address, has_own_code=any(key.endswith("code_fingerprint") for key in recipe.get("run", {}))
@@ -75,22 +76,30 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
 
 def _front_matter(config: dict[str, Any]) -> dict[str, Any]:
     header = {"library_name": LIBRARY, "pipeline_tag": "image-classification", "tags": ["pytorch", LIBRARY]}
-    base, start = config.get("base_model", {}), config["recipe"].get("model", {}).get("weights") or ""
+    base, parent = config.get("base_model", {}), config["recipe"].get("started_from", {})
+    # The Hub takes only one of its own repositories as a base.
+    start = parent.get("name") or config["recipe"].get("model", {}).get("weights") or ""
     if start.startswith("hf-hub:"):
         header["base_model"] = start.removeprefix("hf-hub:").partition("@")[0].rstrip("/")
     elif base:
         header["base_model"] = base["name"]
-    name = (config.get("license") or base.get("license") or "unknown").lower()
+    name = (config.get("license") or parent.get("license") or base.get("license") or "unknown").lower()
     if _HUB_LICENSES.fullmatch(name):
         return header | {"license": name}
     return header | {"license": "other", "license_name": re.sub(r"[^a-z0-9.]+", "-", name)}
 
 
 def _base_note(config: dict[str, Any]) -> list[str]:
-    if not (base := config.get("base_model")):
-        return []
-    licence = f"is {markdown_text(base['license'])}" if base["license"] else "timm doesn't state"
-    return [f"It started from the weights of {markdown_text(base['name'])}, whose licence {licence}."]
+    bases = []
+    for base in filter(None, (config["recipe"].get("started_from"), config.get("base_model"))):
+        licence = f"is {markdown_text(base['license'])}" if base["license"] else "isn't stated"
+        bases.append(f"{markdown_text(base['name'] or 'another model')}, whose licence {licence}")
+    return [f"It started from the weights of {', and which started from '.join(bases)}."] if bases else []
+
+
+def _warnings(config: dict[str, Any]) -> list[str]:
+    listed = "\n".join(f"- {markdown_text(warning)}" for warning in config.get("warnings", []))
+    return ["## Warnings", "Its training run warned:", listed] if listed else []
 
 
 def _files(config: dict[str, Any]) -> str:

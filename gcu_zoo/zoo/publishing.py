@@ -9,6 +9,7 @@ from typing import Any
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_text
+from gcu_zoo.hardware import cpu_by_default
 from gcu_zoo.zoo import hf_hub, wandb_artifacts
 from gcu_zoo.zoo.base_model import BaseModel, resembles
 from gcu_zoo.zoo.differences import Differences
@@ -37,6 +38,7 @@ def check_destination(destination: str, *, overwrite: bool = False, public: bool
         )
 
 
+@cpu_by_default()
 def publish(
     source: str | Path,
     to: str | Path,

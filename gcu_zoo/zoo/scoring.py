@@ -27,7 +27,6 @@ from gcu_zoo.zoo.model_card import IMAGENET_CLASSES
 from gcu_zoo.zoo.weight_format import Weights
 
 _BATCH_PIXELS = 2**17
-_FIGURES = "accuracy", "balanced_accuracy", "loss", "top5_accuracy"
 
 
 def score(weights: Weights, name: object, root: str | None) -> dict[str, Any]:
@@ -70,8 +69,7 @@ def _figures(
             logits = model(preprocess.normalise(images.pixels(batch, preprocess.framing)))
             counter.update(logits, torch.from_numpy(labels[batch]))
             answers.append(logits.argmax(1))
-    scores = vars(counter.take())
-    return {name: scores[name] for name in _FIGURES if scores[name] is not None}, torch.cat(answers)
+    return counter.take().figures, torch.cat(answers)
 
 
 def _beside_original(weights: Weights, name: object, folder: Path, ids: list[str]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Weights:
     interpolation: str = "bicubic"
     base_model: BaseModel | None = None
     license: str | None = None  # where it isn't the base's
+    warnings: list[str] = field(default_factory=list)  # those of its run
     differences: Differences | None = None  # what `state_dict` was rebuilt from
 
     def __post_init__(self) -> None:
@@ -72,6 +73,7 @@ class Weights:
             "std": len(self.std) == 3 and all(0 < value < math.inf for value in self.std),
             "metrics": isinstance(self.metrics, dict),
             "recipe": isinstance(self.recipe, dict),
+            "warnings": isinstance(self.warnings, list) and {*map(type, self.warnings)} <= {str},
             "license": isinstance(self.license, str | None),
         }
         for name, valid in is_valid.items():
@@ -86,6 +88,12 @@ class Weights:
     def sha256(self) -> str:
         """That of model.safetensors. For a checkpoint, that of the fp32 file it would be published as."""
         return hashlib.sha256(_serialise(self.state_dict, fp16=False)).hexdigest()
+
+    @property
+    def effective_license(self) -> str | None:
+        """Its own, or else that of the nearest model that it started from."""
+        inherited = self.recipe.get("started_from", {}).get("license")
+        return self.license or inherited or (self.base_model.license if self.base_model else None)
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -120,6 +128,8 @@ def write_published(folder: Path, weights: Weights, fp16: bool) -> dict[str, Any
     }
     if config["dtype"] == "float32" and (weights.widened or weights.stored_dtype != "float32"):
         config["widened"] = True
+    if weights.warnings:
+        config["warnings"] = weights.warnings
     if weights.license:
         config["license"] = weights.license
     if weights.base_model:
@@ -163,6 +173,7 @@ def read_published(folder: Path, source: object, cache_dir: str | Path | None = 
             widened=config.get("widened", False),
             base_model=BaseModel(**config["base_model"]) if "base_model" in config else None,
             license=config.get("license"),
+            warnings=config.get("warnings", []),
             **{key: config[key] for key in ("classes", "metrics", "recipe")},
             **{key: config["preprocessing"][key] for key in ("image_size", "mean", "std")},
             **optional_preprocessing(config["preprocessing"]),

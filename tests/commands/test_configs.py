@@ -12,7 +12,11 @@ SMALL = {
     "paper/cifar10": (10, [], 1_250_858),
     "paper/cifar100": (100, [], 1_297_028),
     "paper/imagenette": (10, ["--data.image_size=32"], 33_638_218),
-    "transfer": (3, ["--data.image_size=64", "--model.pretrained=false"], 11_178_051),
+    "transfer": (
+        3,
+        ["--data.image_size=64", "--model.pretrained=false", "--model.freeze_epochs=0"],
+        11_178_051,
+    ),
     "ddp": (10, [], 269_722),
     **{name: (10, [], 269_722) for name in TRAINING_CONFIGS if name.startswith("zoo/resnet20_")},
 }

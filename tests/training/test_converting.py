@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from image_folders import write_classes, write_splits
-from tiny_runs import TINY, checkpoint_of, column_of, result_of, same_weights
+from tiny_runs import TINY, result_of, same_weights
 
 import gcu_zoo
 from gcu_zoo import ImageData, load_pretrained
@@ -74,52 +74,6 @@ def test_a_distillation_on_unlabelled_photos_resumes_without_its_source(cli, tmp
     assert same_weights(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_fit_converts_trained_weights_before_its_first_step(cli, tmp_path, trained):
-    flags = (
-        "--model.conv_activation=gcu",
-        "--model.lr=1e-9",
-        "--model.freeze_epochs=1",
-        "--trainer.max_epochs=1",
-    )
-    outcome = cli("fit", f"--model.weights={trained}", *flags, "--model.match=true", *FLAGS, "--run_dir=run")
-    assert outcome.code == 0, outcome.err
-    assert agreement(trained, tmp_path / "run") > 0.93
-    assert "original" not in checkpoint_of(tmp_path / "run")["gcu_zoo"]
-
-
-def test_the_head_trains_first_and_the_backbone_then_more_slowly(cli, tmp_path, trained, recwarn):
-    steps = (
-        "--trainer.limit_train_batches=1",
-        "--model.lr=0.01",
-        "--model.backbone_lr_scale=0.1",
-        "--model.freeze_norm_statistics=true",
-    )
-    start = load_pretrained(trained).state_dict()
-
-    def moved():
-        now = load_pretrained(tmp_path / "run").state_dict()
-        return {key: float((now[key] - value).abs().max()) for key, value in start.items()}
-
-    cli(
-        "fit",
-        f"--model.weights={trained}",
-        *steps,
-        "--model.freeze_epochs=1",
-        "--trainer.max_epochs=1",
-        *FLAGS,
-        "--run_dir=run",
-    )
-    assert {key for key, step in moved().items() if step} == {"head.weight", "head.bias"}
-    assert moved()["head.bias"] == pytest.approx(0.01, rel=0.01)  # Adam's first step is the rate
-    assert any("only the head trains" in str(warning.message) for warning in recwarn)
-    recwarn.clear()
-    assert cli("fit", "--ckpt_path=run", "--trainer.max_epochs=2").code == 0
-    assert not any("only the head trains" in str(warning.message) for warning in recwarn)
-    assert moved()["conv1.weight"] == pytest.approx(0.001, rel=0.01)
-    assert moved()["bn1.running_mean"] == 0
-    assert column_of(tmp_path / "run", "lr") == [0.01, 0.01]
-
-
 def test_a_built_in_never_stands_in_for_the_authors_activation_of_its_name(cli, tmp_path, trained):
     flags = "--data.dataset=digits", "--trainer.limit_train_batches=1", *FLAGS
     assert cli("fit", *TINY, *flags, "--model.conv_activation=sin", "--run_dir=built_in").code == 0
@@ -135,19 +89,6 @@ def test_a_built_in_never_stands_in_for_the_authors_activation_of_its_name(cli, 
     for source in sources:
         with pytest.raises(gcu_zoo.InputError, match="own sin"):
             load_pretrained(source)
-
-
-def test_frozen_layers_never_move(cli, tmp_path, trained):
-    flags = f"--model.weights={trained}", "--trainer.limit_train_batches=2", *FLAGS, "--run_dir=run"
-    for patterns, cause in ("layr1", "layr1"), ("*", "nothing to train"):
-        outcome = cli("fit", *flags, f"--model.freeze={patterns}")
-        assert (outcome.code, cause in outcome.err) == (2, True)
-    stages = "--model.freeze=Layer1, *.conv2", "--model.freeze_epochs=1", "--trainer.max_epochs=2"
-    assert cli("fit", *flags, *stages).code == 0
-    before, after = (dict(load_pretrained(source).named_parameters()) for source in (trained, "run"))
-    still = {name for name in before if torch.equal(before[name], after[name])}
-    assert still == {name for name in before if name.startswith("layer1.") or ".conv2." in name}
-    assert result_of(tmp_path / "run")["setting"]["model.freeze"] == ["Layer1", "*.conv2"]
 
 
 def test_two_ranks_convert_freeze_and_distil_as_one_run(cli_process, tmp_path, trained):

@@ -233,7 +233,8 @@ def test_norm_scale_applies_only_to_weights_whose_activations_are_replaced(
     flags = "--model.arch=resnet20", "--model.arch_args=null", "--trainer.max_steps=1", "--run_dir=run"
     cli("fit", *TINY, *flags, "--model.conv_activation", trained_with)
     trained = checkpoint_of(tmp_path / "run")["state_dict"]
-    model = gcu_zoo.Classifier("resnet20", conv_activation="gcu", norm_scale=0.25, weights=tmp_path / "run")
+    plain = {"conv_activation": "gcu", "norm_scale": 0.25, "match": False}
+    model = gcu_zoo.Classifier("resnet20", weights=tmp_path / "run", **plain)
     key = next(key for key, value in trained.items() if value.ndim == 1 and key.endswith("weight"))
     torch.testing.assert_close(model.state_dict()[key], trained[key] * factor)
 

@@ -2,9 +2,10 @@
 
 import pytest
 from hub_mock import TOKEN
+from tiny_runs import TINY
 
 from gcu_zoo import InputError
-from gcu_zoo.zoo import publish, read_weights
+from gcu_zoo.zoo import check_destination, publish, read_weights
 
 REPO, ADDRESS = "me/pets", "hf-hub:me/pets"
 
@@ -45,6 +46,25 @@ def test_without_a_login_that_can_write(hub, cli, run, monkeypatch, token, role,
     hub.role = role
     refused = cli("publish", run, "--to", ADDRESS)
     assert refused.code == 2 and cause in refused.err and not hub.commits
+
+
+@pytest.mark.parametrize(
+    ("scopes", "writable"),
+    [
+        ({}, {"me", "Lab"}),
+        ({"lab": ["repo.write"], "me": ["repo.content.read"]}, {"Lab"}),
+        ({"me/pets": ["repo.write"], "lab/other": ["repo.write"]}, {"me"}),
+    ],
+)
+def test_the_right_to_write_to_a_namespace_is_checked_before_training(hub, cli, tmp_path, scopes, writable):
+    hub.orgs = {"lab": "contributor", "library": "read"}
+    hub.role, hub.scopes = "fineGrained" if scopes else "write", scopes
+    for namespace in writable:
+        check_destination(f"hf-hub:{namespace}/pets")
+    for namespace in {"me", "Lab", "library", "stranger"} - writable:
+        refused = cli("fit", *TINY, f"--publish_to=hf-hub:{namespace}/pets")
+        assert refused.code == 2 and "write" in refused.err
+    assert not hub.commits and not (tmp_path / "runs").exists()
 
 
 def test_a_refused_upload_can_be_repeated(hub, cli, run):

@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from gcu_zoo.runs.checkpoint import Progress, about
-from gcu_zoo.runs.setting import NORM_BATCH, identity
+from gcu_zoo.runs.setting import identity
+from gcu_zoo.runs.upgrade import upgraded_setting
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.loggers import MetricsCSV
+from gcu_zoo.training.network import has_batch_norm
 from gcu_zoo.training.run_plan import RunPlan
 from gcu_zoo.zoo.checkpoints import load_checkpoint
 
@@ -149,7 +152,9 @@ class EpochCheckpoint(Checkpoint):
         if self.config["trainer"]["enable_checkpointing"] is not False:
             trainer.save_checkpoint(self.plan.folder.checkpoint_file, weights_only=False)
             self.kept.note_saved(pl_module)
-        self.metrics.write()
+        # On Windows a spreadsheet may hold the file open. The next write has these rows too.
+        with suppress(PermissionError):
+            self.metrics.write()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -171,9 +176,12 @@ class EpochCheckpoint(Checkpoint):
         if progress := about(checkpoint).get("run"):
             self.metrics.restore(progress["rows"])
             self.timer.seconds = progress["train_seconds"]
-            setting = self.plan.record["setting"]
-            stored = {NORM_BATCH: setting[NORM_BATCH], **progress["setting"]}  # the first runs lack it
-            trainer.should_stop = progress["stopped"] and identity(stored) == identity(setting)
+            stored = upgraded_setting(
+                progress["setting"], about(checkpoint)["config"], None, has_batch_norm(pl_module)
+            )
+            trainer.should_stop = progress["stopped"] and identity(stored) == identity(
+                self.plan.record["setting"]
+            )
 
 
 class EpochLines(Checkpoint):

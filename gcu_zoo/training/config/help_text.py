@@ -12,7 +12,7 @@ COMMON_KEYS = {
     "model.arch": ("NAME", "one from `gcu-zoo list models`, or timm/<name>"),
     "model.conv_activation": ("NAME", "after convolutions: gcu, relu, ...; null keeps the network's own"),
     "model.dense_activation": ("NAME", "the same in the dense head"),
-    "model.match": ("true", "fit the new activation to the one that it replaces"),
+    "model.match": ("BOOL", "fit the new activation to the old; by default, for trained weights"),
     "model.sites": ("GLOBS", "replace only these sites, such as 'layer4.*'"),
     "model.pretrained": ("true", "start from timm's pretrained weights"),
     "model.weights": ("SOURCE", "a checkpoint or a published model"),

@@ -10,6 +10,7 @@ from gcu_zoo.models.registry import model_name
 from gcu_zoo.runs.checkpoint import Checkpoint
 from gcu_zoo.runs.folder import RunFolder
 from gcu_zoo.runs.setting import PRECISION, value_of
+from gcu_zoo.runs.upgrade import upgraded_model_keys
 from gcu_zoo.training.config.layers import Layer
 from gcu_zoo.training.config.parser import FROM_DATA
 from gcu_zoo.training.starting_weights import starting_weights
@@ -40,7 +41,9 @@ def checkpoint_layer(checkpoint: Checkpoint, command: str) -> Layer:
     config = checkpoint.about["config"]
     trainer = {key: value for key, value in config.get("trainer", {}).items() if key not in OBJECT_KEYS}
     layer: dict[str, Any] = {
-        "model": {key: value for key, value in config["model"].items() if key not in FROM_DATA},
+        "model": {
+            key: value for key, value in upgraded_model_keys(config["model"]).items() if key not in FROM_DATA
+        },
         "data": config.get("data"),
         "trainer": trainer if command == "fit" else {"precision": trainer.get("precision")},
     }
@@ -57,14 +60,26 @@ def checkpoint_layer(checkpoint: Checkpoint, command: str) -> Layer:
 
 def folder_layer(folder: RunFolder) -> Layer:
     spent = NOT_INHERITED | ({"publish_to"} if folder.result_file.exists() else set())
-    config = folder.config() or {}
+    config = _stored_config(folder)
     return str(folder.config_file), {key: value for key, value in config.items() if key not in spent}
 
 
-def precision_layer(folder: RunFolder) -> Layer:
-    """A run keeps the precision that its first machine chose."""
+def _stored_config(folder: RunFolder) -> dict[str, Any]:
+    config = folder.config() or {}
+    model = config.get("model")
+    return config | ({"model": upgraded_model_keys(model)} if isinstance(model, dict) else {})
+
+
+def settled_layer(folder: RunFolder) -> Layer:
+    """What a run's first machine or release chose for it, which it keeps unless its configs say otherwise."""
     setting = (folder.record() or {}).get("setting", {})
-    return str(folder.record_file), {PRECISION: setting.get(PRECISION)}
+    model = _stored_config(folder).get("model") or {}
+    kept = {
+        f"model.{key}": model[key]
+        for key in ("match", "freeze_norm_statistics", "weighted_smoothing")
+        if key in model
+    }
+    return str(folder.record_file), {PRECISION: setting.get(PRECISION), **kept}
 
 
 def framing_layer(folder: RunFolder) -> Layer:
@@ -92,4 +107,4 @@ def weights_layer(source: str, command: str) -> Layer:
         data["crop_pct"] = weights.crop_pct
     if weights.interpolation != "bicubic" or command != "fit":
         data["interpolation"] = weights.interpolation
-    return source, {"model": {"match": False, **weights.model_args}, "data": data}
+    return source, {"model": weights.model_args | {"match": None}, "data": data}

@@ -1,4 +1,4 @@
-"""From config files and flags to the description of a run. It builds no network, and writes nothing."""
+"""From config files and flags to the description of a run. It writes nothing."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.layers import Layer, merge_layers, split_arguments
 from gcu_zoo.training.config.parser import config_parser
 from gcu_zoo.training.devices import choose_precision
-from gcu_zoo.training.starting_weights import starting_weights
+from gcu_zoo.training.starting_weights import default_match, starting_weights
 from gcu_zoo.zoo import list_pretrained
 
 
@@ -34,6 +34,8 @@ def describe_run(command: str, argv: Sequence[str], configs: Sequence[Layer] = (
     # A sweep remembers its data by these arguments, so they must be hashable.
     config["data"] = {key: tuple(v) if isinstance(v, list) else v for key, v in config["data"].items()}
     _make_absolute(config["model"], "weights")
+    if config["model"]["match"] is None:
+        config["model"]["match"] = _settled_match(command, config, checkpoint)
     automatic_precision = config["trainer"]["precision"] is None
     config["trainer"]["precision"] = choose_precision(config["trainer"])
     return RunDescription(command, config, checkpoint, automatic_precision)
@@ -55,7 +57,7 @@ def _with_inherited(
     if resuming and folder and folder.record() and folder.config_file.exists():
         if folder.checkpoint_file.exists():
             checkpoint = inherited.open_checkpoint(folder.checkpoint_file)
-        layers.insert(0, inherited.precision_layer(folder) if files else inherited.folder_layer(folder))
+        layers.insert(0, inherited.settled_layer(folder) if files else inherited.folder_layer(folder))
         if given.model.weights or given.model.distil:
             layers.insert(0, inherited.framing_layer(folder))
     if given.model.distil and given.model.pretrained and not (given.model.weights or checkpoint):
@@ -65,6 +67,16 @@ def _with_inherited(
         naming = max(at for at, layer in enumerate(layers) if merge_layers(parser, [layer]).model.weights)
         layers.insert(naming, inherited.weights_layer(given.model.weights, command))
     return layers, checkpoint
+
+
+def _settled_match(command: str, config: dict[str, Any], checkpoint: Checkpoint | None) -> bool:
+    """It is settled here, so that the saved config says what the run did. Only a new run converts weights."""
+    model = config["model"]
+    if checkpoint:
+        return bool(checkpoint.model_arguments.get("match"))
+    if command != "fit":
+        return bool(model["weights"] and starting_weights(model["weights"]).model_args.get("match"))
+    return default_match({**model, "num_classes": 2, "image_size": config["data"]["image_size"]})
 
 
 def _checked_seed(seed: int) -> int:

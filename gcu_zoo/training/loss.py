@@ -1,13 +1,28 @@
-"""`model.class_weights`: a weight in the training loss for each class."""
+"""The training loss: cross-entropy, with class weights and label smoothing."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.training.datamodule import ImageData
+
+
+def summed_loss(
+    logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float, weighted_smoothing: bool
+) -> Tensor:
+    """The sum of each image's loss times its own class's weight. `targets` are labels, or mixed classes.
+
+    torch weights each class's share of the smoothing by that class, so a rare class attracts every image.
+    """
+    if weights is None or not smoothing or weighted_smoothing:
+        return cross_entropy(logits, targets, weights, label_smoothing=smoothing, reduction="sum")
+    own_weights = (targets * weights).sum(1) if targets.ndim > 1 else weights[targets]
+    to_all_classes = -(own_weights * logits.log_softmax(1).mean(1)).sum()
+    return torch.lerp(cross_entropy(logits, targets, weights, reduction="sum"), to_all_classes, smoothing)
 
 
 def loss_weights(choice: Any, num_classes: int, data: object) -> Tensor:

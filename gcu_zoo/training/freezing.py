@@ -1,5 +1,6 @@
 """Holding parts of a pretrained network still while it is fine-tuned."""
 
+import math
 from collections.abc import Collection
 
 from torch import nn
@@ -21,11 +22,35 @@ def freeze_parameters(network: nn.Module, patterns: list[str]) -> None:
         raise InputError("model.freeze leaves nothing to train.")
 
 
-def freeze_norm_statistics(network: nn.Module) -> None:
-    """Until the next `train()`. The layers' scales and shifts still learn."""
-    for module in network.modules():
-        if isinstance(module, BatchNorm):
-            module.training = False  # not `eval()`, which would reach the dropout inside timm's layers
+def frozen_norms(network: nn.Module, patterns: list[str]) -> list[str]:
+    """The names of the layers with running statistics that `freeze_parameters` has frozen."""
+
+    def is_frozen(name: str, layer: nn.Module) -> bool:
+        if parameters := list(layer.parameters(recurse=False)):
+            return not any(parameter.requires_grad for parameter in parameters)
+        return any(matches_name(name, pattern) for pattern in patterns)
+
+    return [
+        name
+        for name, layer in network.named_modules()
+        if patterns and getattr(layer, "running_var", None) is not None and is_frozen(name, layer)
+    ]
+
+
+def keep_statistics(network: nn.Module, names: Collection[str], every_batch_norm: bool) -> None:
+    """Have those layers use their running statistics, and not update them, until the next `train()`."""
+    for name, layer in network.named_modules():
+        if name in names or (every_batch_norm and isinstance(layer, BatchNorm)):
+            layer.training = False  # not `eval()`, which would reach the dropout inside timm's layers
+
+
+def require_backbone_epochs(freeze_epochs: int, epochs: float) -> None:
+    if 0 < epochs <= freeze_epochs:
+        raise InputError(
+            f"the backbone would never train: model.freeze_epochs is {freeze_epochs}, and the run ends with"
+            f" epoch {math.ceil(epochs)}. Lower it, or raise trainer.max_epochs or max_steps. To train"
+            " only the head, name the other layers in model.freeze."
+        )
 
 
 class Backbone:
