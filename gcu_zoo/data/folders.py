@@ -36,10 +36,23 @@ class Layout:
     splits: dict[str, ClassFiles]  # the first is the training split, or UNSPLIT
     unlabelled: dict[str, Path] = field(default_factory=dict)  # split folders that have no class folders
     notes: list[str] = field(default_factory=list)  # the warnings to give, if this layout is the one used
+    groups: dict[str, list[str]] = field(default_factory=dict)  # by path, such as the image's patient
 
     @property
     def training(self) -> ClassFiles:
         return next(iter(self.splits.values()))
+
+    @property
+    def class_of(self) -> dict[str, str]:
+        return {path: name for _, name, path in self.files()}
+
+    def files(self) -> Iterator[tuple[str, str, str]]:
+        """Each image's split, class and path, in the order that numbers the images."""
+        for split, files in self.splits.items():
+            yield from ((split, name, path) for name, paths in files.items() for path in paths)
+
+    def put_in_order(self) -> None:
+        self.splits = {split: self.splits[split] for split in (UNSPLIT, *SPLITS) if split in self.splits}
 
 
 def walk_images(

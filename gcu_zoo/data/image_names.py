@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from pathlib import Path
 
@@ -59,6 +60,34 @@ class ImageNames:
 
     def named(self, name: str, folder: Path) -> list[str]:
         return (self.at_path(name, folder) or self.ending_in(name)) if name else []
+
+    def of_split(
+        self, names: list[str], classes: list[list[str]], folder: Path, split: str | None
+    ) -> list[list[str]]:
+        """The images that each of one split's names could mean. `classes` has what may be each's folder."""
+        found = {name: self.at_path(name, folder) for name in set(names) - {""}}
+        by_ends = {name: self.ending_in(name) for name, paths in found.items() if not paths}
+        # Each split's folder may have its own 7.png. The names keep to one kind of folder, so that one
+        # that is missing there isn't silently taken from another.
+        kinds = [set(map(self.split_of, paths)) for paths in by_ends.values()]
+        homes = [home for home in (split or "train", None, "train") if any(home in kind for kind in kinds)]
+        is_confined = bool(homes) and (bool(split) or any(len(kind) > 1 for kind in kinds))
+
+        def at_home(paths: list[str]) -> list[str]:
+            return [path for path in paths if not is_confined or self.split_of(path) == homes[0]]
+
+        def meant(name: str, its_classes: list[str]) -> list[str]:
+            paths = found.get(name, [])
+            if len(paths) > 1:  # each class's folder may have its own 001.png
+                in_class = (at_home(self.ending_in(f"{label}/{name}", exactly=True)) for label in its_classes)
+                paths = next(filter(None, in_class), paths)
+            if len(paths) == 2:  # names may differ only in their letter case
+                spelt = re.split(r"[/\\]", name)[-1]
+                paths = [path for path in paths if spelt in (Path(path).name, Path(path).stem)] or paths
+            return paths
+
+        found |= {name: at_home(paths) for name, paths in by_ends.items()}
+        return list(map(meant, names, classes))
 
     def split_of(self, path: str) -> str | None:
         """The split that the folders between the root and a file mention."""

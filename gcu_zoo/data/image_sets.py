@@ -3,9 +3,9 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,13 @@ import torch
 from PIL import Image
 
 from gcu_zoo.data.cache import cached_array
-from gcu_zoo.data.decoding import Picture, PixelRange, opened_image, read_image, to_rgb
+from gcu_zoo.data.decoding import Picture, PixelRange, deep_values, opened_image, read_image, to_rgb
 from gcu_zoo.data.framing import Framing
 from gcu_zoo.data.stream_cache import StreamCache
-from gcu_zoo.data.workers import in_chunks, map_in_workers, progress_bar
+from gcu_zoo.data.workers import check_workers_start, in_chunks, map_in_workers, progress_bar
 
 _CHUNK_BYTES = 2**20
+_KEYS_AT_A_TIME = 64
 # Part of every cache stamp. Raise it when decoding gives other pixels.
 DECODER = f"1 {Image.__version__}"
 
@@ -40,9 +41,14 @@ class ImageSet(ABC):
     def digest(self) -> bytes:
         """A hash of the images' content, wherever they lie."""
 
-    def content_keys(self) -> np.ndarray | None:
-        """A number for each image, which its copies share. None for a set that users don't put together."""
-        return None
+    def content_keys(self, workers: int) -> np.ndarray:
+        """A number for each image, which all images with the same pixels share."""
+
+        def compute(workers: int) -> np.ndarray:
+            chunks = in_chunks(self._keys_of, np.arange(len(self)), _KEYS_AT_A_TIME, workers, "Comparing")
+            return np.frombuffer(b"".join(keys for _, keys in chunks), np.uint64)
+
+        return self._cached("content keys", compute, workers if len(self) > _KEYS_AT_A_TIME else 0)
 
     def name(self, index: int) -> str:
         """What messages call an image."""
@@ -73,20 +79,33 @@ class ImageSet(ABC):
         return map_in_workers(read, batches, self.usable_workers(workers), pin)
 
     def all_pixels(self, framing: Framing, workers: int) -> np.ndarray:
-        decode = partial(self._decode_all, framing, self.usable_workers(workers))
-        return cached_array(f"pixels {framing} {self.subject}", self.stamp, decode)
+        workers = workers if len(self) > _chunk_size(framing) else 0
+        return self._cached(f"pixels {framing}", partial(self._decode_all, framing), workers)
 
     def check_readable(self, indices: np.ndarray, framing: Framing, workers: int) -> None:
         """Raise now what streaming these images would raise later, which then finds them decoded."""
 
-        def check() -> np.ndarray:
+        def check(workers: int) -> np.ndarray:
             read = partial(self.pixels, framing=framing, cache=self._stream_cache(framing))
-            for _ in in_chunks(read, indices, _chunk_size(framing), self.usable_workers(workers), "Checking"):
+            for _ in in_chunks(read, indices, _chunk_size(framing), workers, "Checking"):
                 pass
             return np.empty(0)
 
         which = f"{hashlib.sha256(indices.data).hexdigest()} {framing.pixel_range}"
-        cached_array(f"checked {which} {self.subject}", self.stamp, check)
+        self._cached(f"checked {which}", check, workers if len(indices) > _chunk_size(framing) else 0)
+
+    def _cached(self, what: str, compute: Callable[[int], np.ndarray], workers: int) -> np.ndarray:
+        workers = self.usable_workers(workers)
+        # A spawned worker runs the user's script again, and would wait for the lock that its parent holds.
+        before_lock = check_workers_start if workers else None
+        return cached_array(f"{what} {self.subject}", self.stamp, partial(compute, workers), before_lock)
+
+    def _keys_of(self, indices: np.ndarray) -> bytes:
+        keys = bytearray()
+        for index in indices.tolist():
+            with self.original(index) as picture:
+                keys += pixel_hash(picture)[:8]
+        return bytes(keys)
 
     def _stream_cache(self, framing: Framing) -> StreamCache | None:
         # Near the cache's limit, two files would delete each other every epoch.
@@ -155,29 +174,24 @@ class FileImages(ImageSet):
         return self.paths[index]
 
     def digest(self) -> bytes:
-        return self._hashes[:4].tobytes()
-
-    def content_keys(self) -> np.ndarray:
-        return self._hashes[4:]
-
-    @cached_property
-    def _hashes(self) -> np.ndarray:
-        """In 64-bit words: four of the hash of all the files, and then one of each file's."""
-
         def hash_files() -> np.ndarray:
-            whole, keys = hashlib.sha256(), bytearray()
+            whole = hashlib.sha256()
             with progress_bar(len(self), "Hashing") as progress:
                 for path in self.paths:
-                    single = hashlib.sha256()
                     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
                         while block := file.read(_CHUNK_BYTES // 16):
                             whole.update(block)
-                            single.update(block)
-                    keys += single.digest()[:8]
                     progress.update()
-            return np.frombuffer(whole.digest() + keys, np.uint64)
+            return np.frombuffer(whole.digest(), np.uint8)
 
-        return cached_array(f"hashes {self.subject}", self.stamp, hash_files)
+        return cached_array(f"digest {self.subject}", self.stamp, hash_files).tobytes()
+
+
+def pixel_hash(picture: Picture) -> bytes:
+    """The same for a picture in any file format that keeps its pixels."""
+    values = deep_values(picture)
+    values = np.asarray(to_rgb(picture)) if values is None else values
+    return hashlib.sha256(f"{values.dtype} {values.shape}".encode() + values.tobytes()).digest()
 
 
 def _chunk_size(framing: Framing) -> int:

@@ -1,17 +1,21 @@
-"""A folder's images by split and class, from its class folders, its label tables or both."""
+"""A folder's images by split and class, from its class folders, its tables or both.
+
+The folders are the classes unless a table gives other labels. Splits and groups come from any table.
+"""
 
 import os
+import re
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from gcu_zoo.data import folders
 from gcu_zoo.data.folders import ClassFiles, Layout
-from gcu_zoo.data.image_names import ImageNames
-from gcu_zoo.data.label_tables import Labelled, LabelTable, is_label_name
+from gcu_zoo.data.label_tables import FOLDERS, Entry, LabelChoice, LabelTable, could_be_labels, is_label_name
 from gcu_zoo.data.split_names import SPLITS, UNSPLIT, split_named, split_within, words_of
-from gcu_zoo.data.table_search import FOLDERS, find_tables, table_path
+from gcu_zoo.data.table_search import CHOICES, read_tables
 from gcu_zoo.errors import InputError
 
 # Words in the name of a folder that only stores images.
@@ -19,128 +23,104 @@ _STORAGE_WORDS = frozenset(
     {"image", "images", "img", "imgs", "photos", "pictures", "pics", "scans", "files", "data", "dataset"}
     | {"set", "part", "batch", "shard", "fold", "jpg", "jpeg", "png", "masks", "thumbnails"}
 )
-_KEEP_FOLDERS = f"to {FOLDERS} if the folders are the classes"
 
 
-@dataclass(frozen=True)
-class LabelChoice:
-    """What `data.labels`, `data.file_column` and `data.label_column` say."""
-
-    labels: str | Sequence[str] | None = None
-    file_column: str | None = None
-    label_column: str | None = None
-
-    @property
-    def tables(self) -> list[str]:
-        if self.labels in (None, FOLDERS):
-            return []
-        return [self.labels] if isinstance(self.labels, str) else list(self.labels or [])
-
-    @property
-    def asks_for_table(self) -> bool:
-        return self.labels != FOLDERS and bool(self.labels or self.file_column or self.label_column)
-
-
-def read_layout(root: Path, choice: LabelChoice) -> dict[str, ClassFiles]:
-    """Each split's files by class. The training split, or UNSPLIT, comes first and has every class."""
-    layout = folders.scan_layout(root) if choice.labels == FOLDERS else _with_tables(root, choice)
+def read_layout(root: Path, choice: LabelChoice) -> Layout:
+    """The training split, or UNSPLIT, comes first and has every class."""
+    tables, strangers = read_tables(root, choice)
+    for key, name in choice.named_columns:
+        if all(table.column(name) is None for table in tables):
+            has = "; ".join(f"{table.path} has {table.listed()}" for table in tables[:3])
+            fault = (
+                f"{key} is {name!r}, but the columns lack it: {has or f'no table in {root} names images'}."
+            )
+            raise InputError(" ".join([fault, *strangers, "data.labels can list the tables."]))
+    if layout := _class_folders(root, choice, tables, strangers):
+        _label_loose_splits(layout, tables)
+        _follow_splits(layout, tables)
+    else:
+        layout, labelling = _from_tables(root, choice, tables)
+        layout.notes += strangers
+        _follow_splits(layout, [table for table in tables if table not in labelling])
     for split, folder in layout.unlabelled.items():
         if split == "val":
             fault = f"{folder} has no class folders of the training classes, and no table labels its images."
-            raise InputError(" ".join([fault, *layout.notes]))
+            raise InputError(fault)
         layout.notes.append(f"{folder} has no labels, so its images are left out.")
+    if list(layout.splits) == ["train"] and layout.unlabelled:
+        layout.splits = {UNSPLIT: layout.training}
+    _find_groups(layout, choice, tables)
     for note in layout.notes:
         warnings.warn(note, stacklevel=1)
-    if layout.unlabelled and list(layout.splits) == ["train"]:
-        return {UNSPLIT: layout.splits["train"]}
-    return layout.splits
-
-
-def _with_tables(root: Path, choice: LabelChoice) -> Layout:
-    named_paths = [table_path(name, root) for name in choice.tables]
-    candidates = [path for path in find_tables(root) if not any(map(path.samefile, named_paths))]
-    images = ImageNames(root, folders.all_images(root) if named_paths or candidates else [])
-    named = [LabelTable.read(path, images) for path in named_paths]
-    found, unreadable, unrelated = _tables_that_name_images(candidates, images)
-    passed_over = [*unreadable, *unrelated]
-    if not choice.asks_for_table:
-        try:
-            layout = folders.scan_layout(root)
-        except InputError as error:
-            if not any("train" in table.splits() for table in found):
-                raise InputError(" ".join([str(error), *passed_over[:3]])) from error
-        else:
-            if _folders_are_classes(root, layout, found):
-                _refuse_splits_as_classes(root, layout, passed_over)
-                if _only_store_images(layout.training, layout.training):
-                    layout.notes += passed_over[:3]
-                return _with_held_out_tables(layout, found, passed_over)
-    rows = _table_rows(named, found, choice)
-    if not any(row.split in (None, "train") for row in rows):
-        wanted = "no table gives the training images' labels. Name it with data.labels."
-        raise InputError(" ".join([f"in {root}, {wanted}", *passed_over[:3]]))
-    layout = _from_rows(_with_splits(rows, images), images)
-    layout.notes += unreadable
     return layout
 
 
-def _tables_that_name_images(
-    paths: list[Path], images: ImageNames
-) -> tuple[list[LabelTable], list[str], list[str]]:
-    """Those tables, then a sentence on each that can't be read, and one on each that names no image."""
-    tables, unreadable, unrelated = [], [], []
-    for path in paths:
-        try:
-            if LabelTable.names_images(path, images):
-                tables.append(LabelTable.read(path, images))
-            else:
-                unrelated.append(f"{path} is passed over: it lacks these images' names, or labels.")
-        except (InputError, OSError) as error:
-            unreadable.append(f"A table is passed over: {error}")
-    # What `gcu-zoo predict` writes looks like a table of labels.
-    return [table for table in tables if table.column("probability") is None], unreadable, unrelated
-
-
-def _folders_are_classes(root: Path, layout: Layout, tables: list[LabelTable]) -> bool:
-    """Whether the class folders hold, given the tables beside them. Raises where either could be meant."""
-    class_of = {path: name for name, paths in layout.training.items() for path in paths}
-    doubts = []
-    for table in tables:
-        pairs, column = _folders_and_labels(table, class_of)
-        names, labels = {name for name, _ in pairs}, {label for _, label in pairs}
-        if not pairs or all(name == label for name, label in pairs):
-            continue
-        if column is not None and len(pairs) == len(names) == len(labels) > 1:
-            return True  # the same classes under other names
-        if _only_store_images(names, layout.training):
-            return False
-        # Finer or corrected labels leave the folders a fair reading. Labels that cut across them don't.
-        cuts_across = len(pairs) > len(labels) > 1 or len(names) == 1 < len(labels)
-        if column is not None and (is_label_name(column) or len(labels) < len(table.rows)):
-            doubts.append((is_label_name(column) and cuts_across and not names & labels, table.path))
-    for is_undecided, path in doubts:
-        conflict = f"{path} gives the images other labels than their folders do"
-        advice = f"Set data.labels to {path.relative_to(root)} to use the table, or {_KEEP_FOLDERS}."
-        if is_undecided:
-            raise InputError(f"{conflict}. {advice}")
-        layout.notes.append(f"{conflict}, and the folders are used. {advice}")
-    return True
-
-
-def _folders_and_labels(
-    table: LabelTable, class_of: dict[str, str]
-) -> tuple[set[tuple[str, str]], str | None]:
-    """Each class folder with each label that the table gives in it, and the labels' column if it is clear."""
-    file_column = (table.file_columns() or [0])[0]
-    if not (likely := table.label_columns(file_column)):
-        return set(), None
-    matches = table.matches(table.rows, file_column, likely[0], table.split)
-    pairs = {
-        (class_of[paths[0]], row.cells[likely[0]])
-        for row, paths in zip(table.rows, matches, strict=True)
-        if len(paths) == 1 and paths[0] in class_of
+def _class_folders(
+    root: Path, choice: LabelChoice, tables: list[LabelTable], strangers: list[str]
+) -> Layout | None:
+    """None where a table gives the classes. Raises where either could be meant."""
+    if choice.labels == FOLDERS:
+        return folders.scan_layout(root)
+    has_labels = any("train" in table.splits and table.label_choices for table in tables)
+    if has_labels and choice.asks_for_table:
+        return None
+    try:
+        layout = folders.scan_layout(root)
+    except InputError as error:
+        if has_labels:
+            return None
+        lacking = [f"No column of {table.path} holds labels: set data.label_column." for table in tables]
+        raise InputError(" ".join([str(error), *strangers[:3], *lacking[:1]])) from error
+    if dispute := _other_labels(layout, tables):
+        table, column, names = dispute
+        if has_labels and _only_store_images(names, layout.training):
+            return None
+        raise InputError(
+            f"{table.path} gives the images other labels than their folders do, under {column}. Set"
+            f" data.labels to {os.path.relpath(table.path, root)} to use the table, or to {FOLDERS} if the"
+            " folders are the classes. Then only data.split_column and data.group_column read the table."
+        )
+    if strangers:
+        raise InputError(f"{strangers[0]} Correct its names. If it has no labels, set data.labels {CHOICES}.")
+    flat = {
+        split_within(name): name
+        for name, paths in layout.training.items()
+        if Path(paths[0]).parent.parent == root and _only_store_images([name], layout.training)
     }
-    return pairs, table.columns[likely[0]] if len(likely) == 1 else None
+    if "train" in flat and (other := flat.get("test") or flat.get("val")):
+        fault = f"{root / flat['train']} and {other}/ look like splits, but have no class folders."
+        raise InputError(f"{fault} For their labels, set data.labels {CHOICES}.")
+    return layout
+
+
+def _other_labels(layout: Layout, tables: list[LabelTable]) -> tuple[LabelTable, str, set[str]] | None:
+    """A table and a column that could hold other classes than the folders, and the folders it covers."""
+    class_of = layout.class_of if tables else {}
+    by_column: dict[str, list[tuple[str, str]]] = {}
+    first_table = {}
+    for table in tables:
+        for columns in table.label_choices:
+            column = table.listed(columns)
+            for row, paths in zip(table.rows, table.row_images, strict=True):
+                label = table.label_in(row, columns)
+                if pairs := [(class_of[path], label) for path in paths if label and path in class_of]:
+                    by_column.setdefault(column, []).extend(pairs)
+                    first_table.setdefault(column, table)
+    agreeing = {column for column, pairs in by_column.items() if _are_same_classes(set(pairs))}
+    if any(map(is_label_name, agreeing)):
+        return None
+    for column, pairs in by_column.items():
+        names, labels = zip(*pairs, strict=True)
+        if column not in agreeing and (is_label_name(column) or could_be_labels(list(labels))):
+            return first_table[column], column, set(names)
+    return None
+
+
+def _are_same_classes(pairs: set[tuple[str, str]]) -> bool:
+    """Whether each folder has a label of its own, which is not the name of another folder."""
+    names, labels = {name for name, _ in pairs}, {label for _, label in pairs}
+    renamed = {label for name, label in pairs if name.casefold() != label.casefold()}
+    return not renamed or (len(pairs) == len(names) == len(labels) > 1 and not renamed & names)
 
 
 def _only_store_images(names: Iterable[str], neighbours: Iterable[str]) -> bool:
@@ -154,172 +134,195 @@ def _only_store_images(names: Iterable[str], neighbours: Iterable[str]) -> bool:
     return True
 
 
-def _refuse_splits_as_classes(root: Path, layout: Layout, passed_over: list[str]) -> None:
-    flat = {
-        split_within(name): name
-        for name, paths in layout.training.items()
-        if Path(paths[0]).parent.parent == root and _only_store_images([name], layout.training)
-    }
-    if "train" in flat and (other := flat.get("test") or flat.get("val")):
-        raise InputError(
-            f"{root / flat['train']} and {other}/ look like splits, but have no class folders. Set"
-            f" data.labels to their table of labels, or {_KEEP_FOLDERS}. {' '.join(passed_over[:3])}".rstrip()
-        )
-
-
-def _with_held_out_tables(layout: Layout, tables: list[LabelTable], passed_over: list[str]) -> Layout:
+def _label_loose_splits(layout: Layout, tables: list[LabelTable]) -> None:
     """Label the split folders that have no class folders, as Tiny-ImageNet's val/."""
     for split, folder in list(layout.unlabelled.items()):
-        inside = folders.all_images(folder)
-        chosen = _the_one_table([table for table in tables if _names_any(table, set(inside))], split)
-        rows = [row for table in chosen for row in _held_out_rows(table, LabelChoice(), None)]
-        if rows := [row for row in rows if Path(row.path).is_relative_to(folder)]:
-            layout.splits[split] = _by_class(_each_once(rows), list(layout.training))
+        inside = set(paths := folders.all_images(folder))
+        naming = [t for t in tables if t.label_choices and not all(map(inside.isdisjoint, t.row_images))]
+        _check_one_table(naming, split)
+        entries = [entry for table in naming for entry in table.entries(table.label_columns())]
+        if entries := _each_once(entry for entry in entries if entry.path in inside):
+            layout.splits[split] = _by_class(entries, list(layout.training))
             del layout.unlabelled[split]
-            _note_left_out(layout, folder, inside, {row.path for row in rows})
-        else:
-            layout.notes += [reason for reason in passed_over if str(folder) in reason]
-    layout.splits = {split: layout.splits[split] for split in (UNSPLIT, *SPLITS) if split in layout.splits}
-    return layout
+            _note_left_out(layout, folder, paths, "label")
+    layout.put_in_order()
 
 
-def _table_rows(named: list[LabelTable], found: list[LabelTable], choice: LabelChoice) -> list[Labelled]:
-    """The rows of the named tables, and of the found ones for any split that those lack."""
-    training = [table for table in named if "train" in table.splits()]
-    if not training:
-        training = [table for table in found if "train" in table.splits() and _has_labels(table, choice)]
-        training = _the_one_table(
-            training or [table for table in found if "train" in table.splits()], "train"
-        )
-    rows: list[Labelled] = []
-    label_name = None
-    for table in [*training, *(table for table in named if "train" not in table.splits())]:
-        file_column, label_column = _columns(table, choice)
-        label_name = label_name or (table.columns[label_column] if table.has_header else None)
-        rows += table.labelled(file_column, label_column)
-    given = {row.split for row in rows}
-    claimed = {row.path for row in rows} if named else set()
-    for split in (split for split in ("val", "test") if split not in given):
-        tables = [table for table in found if table.splits() == {split} and not _names_any(table, claimed)]
-        labelled = [(table, _held_out_rows(table, choice, label_name)) for table in tables]
-        _the_one_table([table for table, its_rows in labelled if its_rows], split)
-        rows += [row for _, its_rows in labelled for row in its_rows]
-    return rows
+def _from_tables(
+    root: Path, choice: LabelChoice, tables: list[LabelTable]
+) -> tuple[Layout, list[LabelTable]]:
+    """The layout, and the tables whose labels it has."""
+    training = [table for table in tables if "train" in table.splits and table.label_choices]
+    _check_one_table(training, "train")
+    columns = {table: table.label_columns() for table in training}
+    columns |= {table: _held_out_labels(table, training[0]) for table in tables if table not in training}
+    by_table = {table: table.entries(found) for table, found in columns.items() if found}
+    for split in "val", "test":
+        _check_one_table([table for table in by_table if by_table[table] and table.splits == {split}], split)
+    entries = _each_once(_with_splits([entry for found in by_table.values() for entry in found]))
+    first = {entry.label: entry for entry in reversed(entries) if entry.split == "train"}
+    if len(classes := sorted(first)) < 2:
+        fault = f"{training[0].path} gives the training images the classes {classes}, and 2 are needed."
+        raise InputError(fault)
+    if not choice.exact_labels:
+        _check_classes(first)
+    layout, used = Layout({}), {entry.path for entry in entries}
+    for split in SPLITS:
+        if its_entries := [entry for entry in entries if entry.split == split]:
+            layout.splits[split] = _by_class(its_entries, classes)
+            continue
+        folder = folders.labelled_split_folder(root, split, classes)
+        if folder and used.isdisjoint(folders.all_images(folder)):
+            layout.splits[split] = folders.scan_held_out(folder, classes, training[0].path, layout.notes)
+    _note_left_out(layout, root, training[0].images.paths, "label")
+    if list(layout.splits) == ["train"]:
+        layout.splits = {UNSPLIT: layout.training}
+    return layout, list(by_table)
 
 
-def _has_labels(table: LabelTable, choice: LabelChoice) -> bool:
-    if choice.label_column:
-        return table.column(choice.label_column) is not None
-    return bool(table.label_columns((table.file_columns() or [0])[0]))
+def _held_out_labels(table: LabelTable, training: LabelTable) -> list[int]:
+    """No columns for a table that lacks the training table's labels, as a competition's test.csv does."""
+    if table.has_header and training.has_header and not table.is_named:
+        if same := table.columns_named([training.columns[at] for at in training.label_columns()]):
+            return same
+        is_one_hot = len(training.label_columns()) > 1 and [len(c) > 1 for c in table.label_choices] == [True]
+        if not is_one_hot and not any(map(is_label_name, table.columns)):
+            return []
+    return table.label_columns()
 
 
-def _names_any(table: LabelTable, paths: set[str]) -> bool:
-    matches = table.matches(table.rows, (table.file_columns() or [0])[0], None, table.split)
-    return bool(paths) and any(len(found) == 1 and found[0] in paths for found in matches)
-
-
-def _the_one_table(tables: list[LabelTable], split: str) -> list[LabelTable]:
-    """Tables of one name in several folders are the parts of one."""
-    if len({table.path.name for table in tables}) > 1:
-        listed = ", ".join(str(table.path.relative_to(table.images.root)) for table in tables)
+def _check_one_table(tables: list[LabelTable], split: str) -> None:
+    """Tables of one name in several folders are the parts of one, and so are those that the user lists."""
+    if len({table.path.name for table in tables if not table.is_named}) > 1:
+        root = tables[0].images.root
+        listed = ", ".join(os.path.relpath(table.path, root) for table in tables)
         raise InputError(
-            f"several tables in {tables[0].images.root} could label the {split} split: {listed}."
+            f"several tables in {root} could give the {split} split: {listed}."
             " Set data.labels to the one to use, or to a list with one for each split."
         )
-    return tables
 
 
-def _columns(table: LabelTable, choice: LabelChoice) -> tuple[int, int]:
-    file_column = table.choose("data.file_column", choice.file_column, table.file_columns())
-    return file_column, table.choose(
-        "data.label_column", choice.label_column, table.label_columns(file_column)
-    )
-
-
-def _held_out_rows(table: LabelTable, choice: LabelChoice, label_name: str | None) -> list[Labelled]:
-    """Empty for a table that lacks the training table's labels, as a competition's test.csv does."""
-    if label_name and table.has_header:
-        if table.column(label_name) is not None:
-            choice = LabelChoice(None, choice.file_column, label_name)
-        elif choice.label_column or not any(map(is_label_name, table.columns)):
-            return []
-    return table.labelled(*_columns(table, choice)) if _has_labels(table, choice) else []
-
-
-def _with_splits(rows: list[Labelled], images: ImageNames) -> list[Labelled]:
+def _with_splits(entries: list[Entry]) -> Iterable[Entry]:
     """A row that names no split has the one that another table or its folder gives it, or else is train."""
-    given = {row.path: row.split for row in rows if row.split}
-    by_folder = {images.split_of(row.path) for row in rows if not row.split}
-    use_folders = "train" in by_folder and None not in by_folder  # else `train` may be a class, beside `car`
-
-    def split_of(row: Labelled) -> str | None:
-        return row.split or given.get(row.path) or (images.split_of(row.path) if use_folders else "train")
-
-    return _each_once(replace(row, split=split_of(row)) for row in rows)
+    given = {entry.path: entry.split for entry in entries if entry.split}
+    by_folder = {entry.path: entry.table.images.split_of(entry.path) for entry in entries if not entry.split}
+    if "train" not in by_folder.values() or None in by_folder.values():  # `train` may be a class beside `car`
+        by_folder = {}
+    for entry in entries:
+        yield replace(entry, split=entry.split or given.get(entry.path) or by_folder.get(entry.path, "train"))
 
 
-def _each_once(rows: Iterable[Labelled]) -> list[Labelled]:
-    first: dict[str, Labelled] = {}
-    kept: dict[tuple[str, str | None], Labelled] = {}
-    for row in rows:
-        if (earlier := first.setdefault(row.path, row)).label != row.label:
-            place = f"row {earlier.row}" if earlier.table == row.table else earlier.where
+def _each_once(entries: Iterable[Entry]) -> list[Entry]:
+    first: dict[str, Entry] = {}
+    kept: dict[tuple[str, str | None], Entry] = {}
+    for entry in entries:
+        if (earlier := first.setdefault(entry.path, entry)).label != entry.label:
+            place = f"row {earlier.row.number}" if earlier.table == entry.table else earlier.where
             raise InputError(
-                f"{row.where}: {Path(row.path).name!r} has the label {row.label!r}, but {earlier.label!r} in"
-                f" {place}. An image can have only one."
+                f"{entry.where}: {Path(entry.path).name!r} has the label {entry.label!r}, but"
+                f" {earlier.label!r} in {place}. An image can have only one."
             )
-        kept.setdefault((row.path, row.split), row)
+        kept.setdefault((entry.path, entry.split), entry)
     return list(kept.values())
 
 
-def _from_rows(rows: list[Labelled], images: ImageNames) -> Layout:
-    training = [row for row in rows if row.split == "train"]
-    classes = sorted({row.label for row in training})
-    if len(classes) < 2:
-        raise InputError(
-            f"{rows[0].table} gives the training images the classes {classes}, and 2 are needed."
-        )
-    layout = Layout({"train": _by_class(training, classes)})
-    _note_twin_classes(layout, training)
-    used = {row.path for row in rows}
-    for split in "val", "test":
-        if held_out := [row for row in rows if row.split == split]:
-            layout.splits[split] = _by_class(held_out, classes)
-            continue
-        folder = folders.labelled_split_folder(images.root, split, classes)
-        if folder and used.isdisjoint(folders.all_images(folder)):
-            layout.splits[split] = folders.scan_held_out(folder, classes, training[0].table, layout.notes)
-    used.update(path for files in layout.splits.values() for paths in files.values() for path in paths)
-    _note_left_out(layout, images.root, images.paths, used)
-    if list(layout.splits) == ["train"]:
-        layout.splits = {UNSPLIT: layout.training}
-    return layout
+def _check_classes(first: dict[str, Entry]) -> None:
+    """Refuse two spellings of a class, and labels that list several. `first` has each label's first row."""
+    advice = "If each of these texts is a class of its own, set data.exact_labels to true."
+    spellings: dict[str, str] = {}
+    for label in sorted(first, key=lambda label: first[label].row.number):
+        if (twin := spellings.setdefault(label.casefold().removesuffix(".0"), label)) != label:
+            raise InputError(f"{first[label].where}: {label!r} is {twin!r} spelt another way. {advice}")
+    items = {label: set(re.findall(r"[^\s|;,\[\]'\"][^|;,\[\]'\"]*", label)) for label in first}
+    words = {label: set(re.findall(r"[^\s/+&]+", label)) - {"and"} for label in first}
+    labels_with = Counter(item.strip() for parts in items.values() for item in parts)
+    are_combinations = len(first) > len(set().union(*words.values()))
+    for label, entry in first.items():
+        is_list = re.search("[|;,]", label) and any(labels_with[item.strip()] > 1 for item in items[label])
+        if is_list or (len(words[label]) > 1 and (are_combinations or words[label] <= first.keys())):
+            fault = f"{label!r} seems to be several labels, and an image can have only one."
+            raise InputError(f"{entry.where}: {fault} {advice}")
 
 
-def _by_class(rows: list[Labelled], classes: list[str]) -> ClassFiles:
+def _by_class(entries: list[Entry], classes: list[str]) -> ClassFiles:
     """In the order that class folders would have, so the order of the rows doesn't count."""
     files: ClassFiles = {name: [] for name in classes}
     class_named = folders.class_matcher(classes)
-    for row in sorted(rows, key=lambda row: folders.composed(row.path).split(os.sep)):  # noqa: PTH206
-        if (name := class_named(row.label)) is None:
+    for entry in sorted(entries, key=lambda entry: folders.composed(entry.path).split(os.sep)):  # noqa: PTH206
+        if (name := class_named(entry.label)) is None:
             raise InputError(
-                f"{row.where}: no training image has the label {row.label!r}, so it can't be learnt."
+                f"{entry.where}: no training image has the label {entry.label!r}, so it can't be learnt."
             )
-        files[name].append(folders.checked_image(row.path))
+        files[name].append(folders.checked_image(entry.path))
     return files
 
 
-def _note_twin_classes(layout: Layout, rows: list[Labelled]) -> None:
-    first: dict[str, Labelled] = {}
-    for row in rows:
-        if (earlier := first.setdefault(row.label.casefold().removesuffix(".0"), row)).label != row.label:
-            layout.notes.append(
-                f"{row.where}: {row.label!r} is taken as another class than {earlier.label!r}."
+def _follow_splits(layout: Layout, tables: list[LabelTable]) -> None:
+    """Move training images to the splits that these tables give them."""
+    tables = [table for table in tables if any(table.row_splits)]
+    if all(table.splits == {"train"} and table.split_column is None for table in tables):
+        return
+    held_out = {path: split for split, _, path in layout.files() if split in ("val", "test")}
+    training = {path for paths in layout.training.values() for path in paths}
+    stated: dict[str, list[Entry]] = {}
+    for entry in (entry for table in tables for entry in table.entries([])):
+        if entry.path in training:
+            stated.setdefault(entry.path, []).append(entry)
+        elif entry.table.split_column is not None and held_out.get(entry.path, entry.split) != entry.split:
+            raise InputError(
+                f"{entry.where}: its split is {entry.split}, but {entry.path} is in {held_out[entry.path]}."
+                " Correct one of them, or set data.split_column to false."
             )
-            return
+    givers = {(entry.split, entry.table): None for entries in stated.values() for entry in entries}
+    if all(split == "train" for split, _ in givers):
+        return
+    for split in "val", "test":
+        _check_one_table([table for its_split, table in givers if its_split == split], split)
+    unlisted = [] if any(split == "train" for split, _ in givers) else ["train"]
+    before = layout.splits.pop(next(iter(layout.splits)))
+    for name, paths in before.items():
+        for path in paths:
+            for split in {str(entry.split) for entry in stated.get(path, [])} or unlisted:
+                if split not in layout.splits:
+                    layout.splits[split] = {name: [] for name in before}
+                layout.splits[split][name].append(path)
+        if not layout.splits.get("train", {}).get(name):
+            raise InputError(f"{tables[0].path} leaves {name!r} no training image, so it can't be learnt.")
+    layout.put_in_order()
+    _note_left_out(layout, tables[0].images.root, sorted(training), "split")
 
 
-def _note_left_out(layout: Layout, root: Path, paths: list[str], used: set[str]) -> None:
+def _find_groups(layout: Layout, choice: LabelChoice, tables: list[LabelTable]) -> None:
+    """Note each image's groups. Before we split the images, a column that may hold groups is asked about."""
+    grouping = [table for table in tables if table.group_columns]
+    for table in grouping:
+        for entry in table.entries([]):
+            for at in (at for at in table.group_columns if entry.row.cells[at]):
+                column = "".join(words_of(table.columns[at]))
+                group = entry.row.cells[at].casefold().removesuffix(".0")
+                layout.groups.setdefault(entry.path, []).append(f"{column} {group}")
+    if grouping:
+        if alone := [path for _, _, path in layout.files() if path not in layout.groups]:
+            layout.notes.append(
+                f"images with no group are split one by one: {alone[0]} ({len(alone):,} in all)."
+            )
+    elif UNSPLIT in layout.splits and not choice.group_column:
+        id_columns = [(table, at) for table in tables for at in table.id_columns]
+        for table, at in id_columns:
+            class_of, rows = layout.class_of, zip(table.rows, table.row_images, strict=True)
+            ids = {found[0]: row.cells[at] for row, found in rows if found and found[0] in class_of}
+            pairs = [(class_of[path], cell) for path, cell in ids.items() if cell]
+            # An id that follows from the class, as a species' does, is no group.
+            if len({cell for _, cell in pairs}) < len(pairs) and len(set(pairs)) > len(dict(pairs)):
+                raise InputError(
+                    f"in {table.path}, several images share a {table.columns[at]!r}, and a split at random"
+                    " would put them on both sides. Set data.group_column to it to keep them together, or to"
+                    " false if they have nothing in common."
+                )
+
+
+def _note_left_out(layout: Layout, root: Path, paths: list[str], lacking: str) -> None:
+    used = layout.class_of
     by_folder: dict[str, list[str]] = {}
     for path in paths:
         if path not in used:
@@ -327,4 +330,4 @@ def _note_left_out(layout: Layout, root: Path, paths: list[str], used: set[str])
             by_folder.setdefault(top if separator else "", []).append(path)
     for name, left in list(by_folder.items())[:5]:
         example = f"{Path(left[0]).name} ({len(left):,} in all)"
-        layout.notes.append(f"images in {root / name} that have no label are left out: {example}.")
+        layout.notes.append(f"images in {root / name} that have no {lacking} are left out: {example}.")

@@ -5,12 +5,11 @@ import json
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -18,11 +17,12 @@ from filelock import FileLock
 from gcu_zoo.data.cache import cache_folder
 from gcu_zoo.data.folders import has_images
 from gcu_zoo.data.image_sets import ArrayImages, FileImages, ImageSet
-from gcu_zoo.data.layout import LabelChoice, read_layout
+from gcu_zoo.data.label_tables import FOLDERS, LabelChoice
+from gcu_zoo.data.layout import read_layout
 from gcu_zoo.data.registry import dataset_defaults, dataset_factory
 from gcu_zoo.data.split_names import UNSPLIT
-from gcu_zoo.data.splits import hold_out
-from gcu_zoo.data.table_search import FOLDERS, table_path
+from gcu_zoo.data.splits import hold_out, joined_groups, seen_before, without_seen
+from gcu_zoo.data.table_search import table_path
 from gcu_zoo.data.unlabelled import UNLABELLED, unlabelled_images
 from gcu_zoo.data.user_datasets import read_datasets
 from gcu_zoo.errors import InputError
@@ -40,6 +40,8 @@ class Source:
     images: ImageSet
     labels: np.ndarray
     parts: dict[str, np.ndarray]
+    # Images with one number stay on one side of a split. A benchmark has none, so that its splits are fixed.
+    groups: np.ndarray | None = None
 
     def fingerprint(self, splits: dict[str, np.ndarray]) -> str:
         digest = hashlib.sha256(self.images.digest() + json.dumps(self.classes).encode())
@@ -52,10 +54,14 @@ def load_source(
     dataset: str, root: str | Path | None, split_seed: int, choice: LabelChoice, workers: int = 0
 ) -> Source:
     if factory := dataset_factory(dataset):
-        if choice.labels:
-            raise InputError(f"{dataset} has its own labels, so data.labels can't be set.")
-        return _from_factory(dataset, factory, root, split_seed, choice, workers)
-    if dataset != "folder" and choice.asks_for_table:
+        if choice.labels or choice.split_column:
+            key = "labels" if choice.labels else "split_column"
+            raise InputError(f"{dataset} has its own labels and splits, so data.{key} can't be set.")
+        given = None if root is None else str(root)
+        classes, items, labels, parts = read_datasets(dataset, factory, given, choice, split_seed, workers)
+        parts = {UNSPLIT: parts["train"]} if list(parts) == ["train"] else parts
+        return _kept_apart(Source(classes, items, labels, parts), items.group_names, split_seed, workers)
+    if dataset != "folder" and (choice.asks_for_table or choice.named_columns):
         raise InputError(f"{dataset} takes no table of labels. For your own, set data.dataset to folder.")
     if root is None and choice.tables:
         root = table_path(choice.tables[0], None).parent
@@ -68,22 +74,22 @@ def load_source(
     if root is None:
         if dataset in _USERS_OWN:
             raise InputError(f"data.dataset {dataset} needs data.root, the folder with your images.")
-        return _from_torchvision(dataset, cache_folder() / "downloads")
+        return _from_torchvision(dataset, cache_folder() / "downloads", workers)
     folder = Path(root).expanduser().absolute()
     if not folder.is_dir():
         hint = "" if dataset in _USERS_OWN else f" To download {dataset}, create it or leave data.root unset."
         raise InputError(f"data.root {folder} is not a folder.{hint}")
     if dataset == UNLABELLED:
-        return _unlabelled(folder, split_seed)
+        return _unlabelled(folder, split_seed, workers)
     if dataset == "folder":
-        return _from_folders(dataset, folder, split_seed, choice)
+        return _kept_apart(*_read_folder(folder, choice), split_seed, workers)
     if dataset.startswith("cifar") and folder.name in dataset_defaults(dataset).torchvision_folders:
-        return _from_torchvision(dataset, folder.parent)
+        return _from_torchvision(dataset, folder.parent, workers)
     downloaded = any((folder / name).is_dir() for name in dataset_defaults(dataset).torchvision_folders)
     has_splits = any(path.name.lower() in ("train", "val", "test") for path in folder.iterdir())
     if has_splits or (not downloaded and has_images(folder)):
-        return _from_folders(dataset, folder, split_seed)
-    return _from_torchvision(dataset, folder)
+        return _benchmark_folder(dataset, folder, split_seed, workers)
+    return _from_torchvision(dataset, folder, workers)
 
 
 def _digits() -> Source:
@@ -97,50 +103,53 @@ def _digits() -> Source:
     return Source([str(digit) for digit in range(10)], images, labels, {"train": train, "test": test})
 
 
-def _unlabelled(root: Path, split_seed: int) -> Source:
+def _unlabelled(root: Path, split_seed: int, workers: int) -> Source:
     """One class. Few images are held out, since a distillation needs no more to watch its progress by."""
-    paths = unlabelled_images(root)
-    labels = np.zeros(len(paths), np.int64)
-    fraction = min(_UNLABELLED_FRACTION, _MOST_UNLABELLED_HELD_OUT / len(paths))
-    train, val = hold_out(np.arange(len(paths)), labels, fraction, split_seed)
-    return Source([UNLABELLED], FileImages(root, paths), labels, {"train": train, "val": val})
+    images = FileImages(root, unlabelled_images(root))
+    labels, groups = np.zeros(len(images), np.int64), joined_groups(images.content_keys(workers), [])
+    fraction = min(_UNLABELLED_FRACTION, _MOST_UNLABELLED_HELD_OUT / len(images))
+    train, val = hold_out(np.arange(len(images)), labels, fraction, split_seed, groups)
+    return Source([UNLABELLED], images, labels, {"train": train, "val": val}, groups)
 
 
-def _from_factory(
-    dataset: str,
-    factory: Callable[..., Any],
-    root: str | Path | None,
-    split_seed: int,
-    choice: LabelChoice,
-    workers: int,
+def _read_folder(root: Path, choice: LabelChoice) -> tuple[Source, list[list[str]]]:
+    """The images in the splits that the folder has, and the names of each one's groups."""
+    layout = read_layout(root, choice)
+    splits, names, paths = zip(*layout.files(), strict=True)
+    number_of = {name: number for number, name in enumerate(layout.training)}
+    labels = np.array([number_of[name] for name in names], np.int64)
+    parts = {split: np.flatnonzero(np.array(splits) == split) for split in layout.splits}
+    source = Source(list(layout.training), FileImages(root, list(paths)), labels, parts)
+    return source, [layout.groups.get(path, []) for path in paths]
+
+
+def _kept_apart(
+    source: Source, group_names: Sequence[Iterable[str]], split_seed: int, workers: int
 ) -> Source:
-    folder = None if root is None else str(root)
-    classes, images, labels, parts = read_datasets(dataset, factory, folder, choice, split_seed, workers)
-    if list(parts) == ["train"]:
-        parts["train"], parts["test"] = hold_out(parts["train"], labels, HELD_OUT_FRACTION, split_seed)
-    return Source(classes, images, labels, parts)
+    """With no copy of an image, and no group, in two splits. Of unsplit images, a fifth is held out."""
+    groups = joined_groups(source.images.content_keys(workers), group_names)
+    if UNSPLIT in source.parts:
+        train, test = hold_out(source.parts[UNSPLIT], source.labels, HELD_OUT_FRACTION, split_seed, groups)
+        parts = {"train": train, "test": test}
+    else:
+        parts = without_seen(source.parts, groups, source.images.name, any(group_names))
+    return replace(source, parts=parts, groups=groups)
 
 
-def _from_folders(dataset: str, root: Path, split_seed: int, choice: LabelChoice | None = None) -> Source:
-    splits = read_layout(root, choice or LabelChoice(FOLDERS))
-    classes = list(next(iter(splits.values())))
-    paths: list[str] = []
-    label_list: list[int] = []
-    parts = {}
-    for split, class_files in splits.items():
-        start = len(paths)
-        for label, name in enumerate(classes):
-            paths += class_files[name]
-            label_list += [label] * len(class_files[name])
-        parts[split] = np.arange(start, len(paths))
-    labels = np.array(label_list, np.int64)
-    if dataset != "folder":
-        _compare_with_official(dataset, root, len(classes), list(parts))
-        if "val" in parts and "test" not in parts:  # Imagenette's official test split is named val
-            parts["test"] = parts.pop("val")
+def _benchmark_folder(dataset: str, root: Path, split_seed: int, workers: int) -> Source:
+    """Its official splits stay whole, so that scores compare with the published ones."""
+    source, _ = _read_folder(root, LabelChoice(FOLDERS))
+    parts, images = source.parts, source.images
+    _compare_with_official(dataset, root, len(source.classes), list(parts))
     if UNSPLIT in parts:
-        parts["train"], parts["test"] = hold_out(parts.pop(UNSPLIT), labels, HELD_OUT_FRACTION, split_seed)
-    return Source(classes, FileImages(root, paths), labels, parts)
+        return _kept_apart(source, [], split_seed, workers)
+    if "test" not in parts:  # Imagenette's official test split is named val
+        parts["test"] = parts.pop("val")
+    _, count, example = seen_before(parts["test"], parts["train"], images.content_keys(workers), images.name)
+    if count:
+        found = f"{count} test images are copies of train images"
+        warnings.warn(f"{found}, and stay in {dataset}'s official test split: {example}.", stacklevel=1)
+    return source
 
 
 def _compare_with_official(dataset: str, root: Path, num_classes: int, splits: list[str]) -> None:
@@ -156,7 +165,7 @@ def _compare_with_official(dataset: str, root: Path, num_classes: int, splits: l
         )
 
 
-def _from_torchvision(dataset: str, root: Path) -> Source:
+def _from_torchvision(dataset: str, root: Path, workers: int) -> Source:
     from torchvision.datasets import CIFAR10, CIFAR100, Imagenette
 
     folders = [root / name for name in dataset_defaults(dataset).torchvision_folders]
@@ -168,7 +177,7 @@ def _from_torchvision(dataset: str, root: Path) -> Source:
                     with tempfile.TemporaryDirectory(dir=root, prefix=".") as staging:
                         Imagenette(staging, size="320px", download=True)
                         (Path(staging) / folders[-1].name).rename(folders[-1])
-        return _from_folders(dataset, next(folder for folder in folders if folder.is_dir()), split_seed=0)
+        return _benchmark_folder(dataset, next(folder for folder in folders if folder.is_dir()), 0, workers)
 
     cifar = CIFAR10 if dataset == "cifar10" else CIFAR100
     train = None

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from gcu_zoo.data.cache import cache_folder, subject_name, warn_of_unwritable
+from gcu_zoo.data.cache import cache_folder, delete_unused, subject_name, warn_of_unwritable
 from gcu_zoo.errors import InputError
 
 LIMIT_VARIABLE = "GCU_ZOO_STREAM_CACHE_GB"
@@ -43,11 +43,11 @@ class StreamCache:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "reserve.lock"):
-                for stale in set(folder.glob(f"{name}-*.pixels")) - {path}:
-                    stale.unlink()
+                delete_unused(set(folder.glob(f"{name}-*.pixels")) - {path})
                 is_new = not path.exists()
                 path.touch()
-                used = getattr(path.stat(), "st_blocks", 0) * 512
+                stat = path.stat()  # Windows counts no blocks, and there the file takes its whole size
+                used = getattr(stat, "st_blocks", stat.st_size // 512) * 512
                 room = min(limit, (shutil.disk_usage(folder).free + used) // 2)
                 capacity = min(count, room // place)
                 _shrink_to(limit - capacity * place, set(folder.glob("*.pixels")) - {path})
@@ -91,7 +91,7 @@ def _shrink_to(limit: int, files: Iterable[Path]) -> None:
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
         total += file.stat().st_size
         if total > limit:
-            file.unlink()
+            delete_unused([file])
 
 
 def _limit_bytes() -> int:

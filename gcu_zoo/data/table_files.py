@@ -1,8 +1,9 @@
-"""CSV, TSV and JSON Lines files as rows of text, however a spreadsheet or a script saved them."""
+"""CSV, TSV, JSON Lines and Excel files as rows of text, however a spreadsheet or a script saved them."""
 
 import csv
 import json
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -11,8 +12,10 @@ from typing import NamedTuple
 
 from gcu_zoo.errors import InputError
 
-JSON_SUFFIXES = (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES)
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", ".csv.gz", ".csv.zip")
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *_WORKBOOK_SUFFIXES, *_UNREAD_SUFFIXES)
 NOT_UTF8 = "\ufffd"  # what a byte becomes that isn't UTF-8
 SEVERAL_VALUES = "\0"  # the cell for a JSON list or object
 _DELIMITERS = "\t;,|"  # a tie goes to the first, since text holds commas more often than tabs
@@ -23,18 +26,45 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(path: Path, limit: int | None = None) -> list[Row]:
-    """The rows that aren't empty, with their cells stripped. JSON Lines gets its keys as row 0."""
+def read_sheets(path: Path, limit: int | None = None) -> list[list[Row]]:
+    """Each sheet's rows that aren't empty, with their cells stripped. A text file is one sheet."""
+    if path.name.lower().endswith(_UNREAD_SUFFIXES):
+        raise InputError(f"{path} is in a format that can't be read. Save it as CSV UTF-8 or as .xlsx.")
+    try:
+        if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+            return _workbook_sheets(path, limit)
+        return [_text_rows(path, limit)]
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror or error}.") from error
+
+
+def _workbook_sheets(path: Path, limit: int | None) -> list[list[Row]]:
+    import openpyxl
+
+    # openpyxl warns of the styles and extensions that it drops.
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+            for sheet in sheets:
+                sheet.reset_dimensions()  # some programs record too small a size, which would drop rows
+            return [list(islice(_filled_rows(sheet.values), limit)) for sheet in sheets]
+        except Exception as error:  # a damaged workbook can raise nearly anything
+            raise InputError(f"{path} is damaged, locked by a password, or no Excel workbook.") from error
+
+
+def _text_rows(path: Path, limit: int | None) -> list[Row]:
+    """JSON Lines gets its keys as row 0."""
     # A stray byte in a column of notes does no harm, so only the cells that are used are checked for one.
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         head = list(islice(file, 50))
-        if any("\0" in line for line in head) or path.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+        if any("\0" in line for line in head):
             raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.")
         lines = chain(head, file)
-        if path.suffix.lower() in JSON_SUFFIXES or "".join(head).lstrip().startswith('{"'):
+        if path.suffix.lower() in (*_JSON_SUFFIXES, ".json") or "".join(head).lstrip().startswith('{"'):
             return _json_rows(path, islice(lines, limit))
         delimiter = _delimiter(head, _DELIMITERS + " " * (path.suffix.lower() == ".txt"))
-        return list(islice(_delimited_rows(path, lines, delimiter), limit))
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        return list(islice(_filled_rows(_naming_faults(path, reader)), limit))
 
 
 def _delimiter(lines: list[str], choices: str) -> str:
@@ -50,15 +80,20 @@ def _delimiter(lines: list[str], choices: str) -> str:
     return max(choices, key=lines_alike)
 
 
-def _delimited_rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    number = 0
+def _naming_faults(path: Path, reader: Iterable[list[str]]) -> Iterator[list[str]]:
+    rows_read = 0
     try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        for number, cells in enumerate(reader, 1):
-            if any(cleaned := [_clean(cell) for cell in cells]):
-                yield Row(number, cleaned)
+        for cells in reader:
+            rows_read += 1
+            yield cells
     except csv.Error as error:
-        raise InputError(f"{path}, row {number + 1}: {error}. Check its quotation marks.") from error
+        raise InputError(f"{path}, row {rows_read + 1}: {error}. Check its quotation marks.") from error
+
+
+def _filled_rows(rows: Iterable[Iterable[object]]) -> Iterator[Row]:
+    for number, values in enumerate(rows, 1):
+        if any(cells := [_cell(value) for value in values]):
+            yield Row(number, cells)
 
 
 def _json_rows(path: Path, lines: Iterable[str]) -> list[Row]:
@@ -73,17 +108,14 @@ def _json_rows(path: Path, lines: Iterable[str]) -> list[Row]:
                 raise InputError(f"{path}, row {number}: JSON Lines needs one JSON object on each line.")
             records[number] = record
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = [Row(number, [_json_cell(record.get(key)) for key in keys]) for number, record in records.items()]
-    return [Row(0, [_clean(key) for key in keys]), *(row for row in rows if any(row.cells))]
+    rows = [Row(number, [_cell(record.get(key)) for key in keys]) for number, record in records.items()]
+    return [Row(0, [_cell(key) for key in keys]), *(row for row in rows if any(row.cells))]
 
 
-def _json_cell(value: object) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, list) and len(value) <= 1:
-        return _json_cell(value[0] if value else None)
+        return _cell(value[0] if value else None)
     if isinstance(value, list | dict):
         return SEVERAL_VALUES
-    return "" if value is None else _clean(value if isinstance(value, str) else json.dumps(value))
-
-
-def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b"))
+    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return unicodedata.normalize("NFC", text.strip().strip("\ufeff\u200b"))

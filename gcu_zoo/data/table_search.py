@@ -1,29 +1,58 @@
-"""Where label tables lie: beside the images, or where `data.labels` says."""
+"""Finding the tables that are about a folder's images. None is passed over for being hard to read."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
-from gcu_zoo.data.folders import subfolders, visible_entries
+from gcu_zoo.data.folders import all_images, subfolders, visible_entries
+from gcu_zoo.data.image_names import ImageNames
+from gcu_zoo.data.label_tables import FOLDERS, LabelChoice, LabelTable, has_image_suffix
 from gcu_zoo.data.split_names import split_within, words_of
 from gcu_zoo.data.table_files import TABLE_SUFFIXES
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 
-FOLDERS = "folders"  # the value of `data.labels` that ignores every table
-_MOST_TABLES_IN_A_FOLDER = 50  # more are notes on single images, such as their boxes
-_NOT_LABELS = {"submission", "submissions", "prediction", "predictions"}
-_TEXT_FILE_WORDS = {"label", "labels", "annotation", "annotations"}
+_TEXT_SUFFIXES = (".txt", ".json")  # such a file is more often something else than a table
+_NOT_LABELS = {"submission", "submissions", "prediction", "predictions", "readme", "license", "licence"}
+_PREDICT_COLUMNS = ["path", "rank", "class", "probability"]  # what `gcu-zoo predict` writes
+_FIRST_ROWS = 1000  # they tell whether a table is about the images, and some other table may be huge
+CHOICES = f"to the table that has them, or to {FOLDERS} if the folders are the classes"
 
 
-def find_tables(root: Path) -> list[Path]:
-    """The files in the root, and in the folders directly under it, that may be tables of labels."""
-    tables = []
-    for folder in root, *subfolders(root):
-        entries = [entry for entry in visible_entries(folder) if entry.name.lower().endswith(TABLE_SUFFIXES)]
-        found = [Path(entry.path) for entry in entries if _may_hold_labels(entry.name) and entry.is_file()]
-        tables += found if len(found) <= _MOST_TABLES_IN_A_FOLDER else []
-    return tables
+def read_tables(root: Path, choice: LabelChoice) -> tuple[list[LabelTable], list[str]]:
+    """The tables that name images, and a sentence on each that seems to list images but names none.
+
+    Beside those that `data.labels` names, only tables of the splits that they lack count.
+    """
+    if choice.labels == FOLDERS and not choice.named_columns:
+        return [], []
+    paths = [table_path(name, root) for name in choice.tables]
+    beside = [path for path in _files_beside(root) if not any(map(path.samefile, paths))]
+    images = ImageNames(root, all_images(root) if paths or beside else [])
+    named = [LabelTable.read(path, images, choice, is_named=True) for path in paths]
+    given = {split for table in named for split in table.splits}
+    claimed = {path for table in named for found in table.row_images for path in found}
+    tables, strangers = [*named], []
+    for path in beside:
+        if (split_within(path.stem) or images.split_of(str(path)) or "train") in given:
+            continue
+        is_sidecar = path.parent != root and images.ending_in(path.stem)  # such as one image's boxes
+        if is_sidecar or (path.name.lower().endswith(_TEXT_SUFFIXES) and not _lists_images(path, images)):
+            continue
+        try:
+            start = LabelTable.read(path, images, choice, limit=_FIRST_ROWS)
+            if start.columns == _PREDICT_COLUMNS:
+                continue
+            if start.file_columns:
+                table = LabelTable.read(path, images, choice)
+                if not claimed or all(map(claimed.isdisjoint, table.row_images)):
+                    tables.append(table)
+            elif _seems_to_list_images(start):
+                strangers.append(f"{path} seems to list images, but names none of those under {root}.")
+        except InputError as error:
+            raise InputError(f"{error} If it has no labels, set data.labels {CHOICES}.") from error
+    return tables, strangers
 
 
 def table_path(name: str, root: Path | None) -> Path:
@@ -59,8 +88,30 @@ def _spelling(name: str, root: Path | None) -> str:
     return path.relative_to(root).as_posix() if root and path.is_relative_to(root) else str(path)
 
 
-def _may_hold_labels(name: str) -> bool:
-    words = set(words_of(name))
-    if name.startswith("~$") or words & _NOT_LABELS:
-        return False
-    return not name.lower().endswith(".txt") or bool(words & _TEXT_FILE_WORDS or split_within(name))
+def _files_beside(root: Path) -> list[Path]:
+    """What may be tables, in the root and in the folders directly under it."""
+    return [
+        Path(entry.path)
+        for folder in (root, *subfolders(root))
+        for entry in visible_entries(folder)
+        if entry.name.lower().endswith((*TABLE_SUFFIXES, *_TEXT_SUFFIXES))
+        and not entry.name.startswith("~$")  # Excel's lock on an open workbook
+        and _NOT_LABELS.isdisjoint(words_of(entry.name))
+        and entry.is_file()
+    ]
+
+
+def _lists_images(path: Path, images: ImageNames) -> bool:
+    """Whether text names images, however it is laid out: ten, or half of them, or one if it is a split's."""
+    with path.open(encoding="utf-8", errors="ignore") as file:
+        text = file.read(2**16).replace("\0", "")  # UTF-16 is to be refused, not overlooked
+    names = {*re.split(r"""[\n\t,;|"'\ufeff]""", text), *text.split()}
+    count = len({tuple(images.named(name.strip(), path.parent)) for name in names} - {()})
+    return count >= (1 if split_within(path.stem) else max(1, min(10, len(images.paths) // 2)))
+
+
+def _seems_to_list_images(start: LabelTable) -> bool:
+    """It has file names, or a row for every other image, as when a spreadsheet has made 7 of 007."""
+    cells = [*start.columns, *(cell for row in start.rows for cell in row.cells)]
+    is_long = 2 * len(start.rows) > min(len(start.images.paths), _FIRST_ROWS) and len(start.columns) > 1
+    return is_long or any(map(has_image_suffix, cells))

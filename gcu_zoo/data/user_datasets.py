@@ -1,11 +1,10 @@
 """A data set that a user registered: calling its factory, and reading its Datasets as one set of images."""
 
 import hashlib
-import multiprocessing
 import random
+import re
 import warnings
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,19 +15,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
+from gcu_zoo.data.dataset_classes import class_names, item_origins
 from gcu_zoo.data.dataset_items import Label, as_label, as_picture, item_keys
-from gcu_zoo.data.decoding import Picture, deep_values, to_rgb
-from gcu_zoo.data.image_sets import DECODER, ImageSet
-from gcu_zoo.data.layout import LabelChoice
+from gcu_zoo.data.decoding import Picture
+from gcu_zoo.data.image_sets import DECODER, ImageSet, pixel_hash
+from gcu_zoo.data.label_tables import NO_COLUMN, LabelChoice
 from gcu_zoo.data.split_names import SPLITS, split_named
-from gcu_zoo.data.workers import in_chunks
+from gcu_zoo.data.workers import in_chunks, workers_are_forked
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 
 _ASKED_AS = {"train": ["train"], "val": ["val", "validation", "valid"], "test": ["test"]}
-_USUAL_REFUSALS = (KeyError, ValueError, AssertionError, NotImplementedError)
+_NO_SPLIT = "no_such_split"
+_BY_NAME = "Let each Dataset give its classes' names as the labels."
 _ITEMS_READ_TWICE = 8
 
 
@@ -41,8 +42,10 @@ class _Split:
     dataset: Any
     image_key: Any = None
     label_key: Any = None
+    group_key: str | None = None
     hashes: list[bytes] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
+    groups: list[Label] = field(default_factory=list)
 
     @contextmanager
     def item(self, index: int, seed: int = 0) -> Iterator[Any]:
@@ -52,14 +55,13 @@ class _Split:
                 item = self.dataset[index]
             yield item
 
-    def hash_and_label(self, indices: np.ndarray, seed: int = 0) -> list[tuple[bytes, Label]]:
+    def read(self, indices: np.ndarray, seed: int = 0) -> list[tuple[bytes, Label, Label]]:
+        """The hash, the label and the group of each of these items."""
         found = []
         for index in indices.tolist():
             with self.item(index, seed) as item, as_picture(item[self.image_key]) as picture:
-                values = deep_values(picture)
-                values = np.asarray(to_rgb(picture)) if values is None else values
-                digest = hashlib.sha256(f"{values.dtype} {values.shape}".encode() + values.tobytes())
-                found.append((digest.digest(), as_label(item[self.label_key])))
+                group = as_label(item[self.group_key]) if self.group_key else None
+                found.append((pixel_hash(picture), as_label(item[self.label_key]), group))
         return found
 
 
@@ -68,6 +70,7 @@ class DatasetImages(ImageSet):
         self.subject, self.splits = subject, splits
         self.starts = [0, *accumulate(len(split.hashes) for split in splits)]
         self.hashes = b"".join(digest for split in splits for digest in split.hashes)
+        self.group_names = [[] if g is None else [str(g)] for split in splits for g in split.groups]
         self.stamp = hashlib.sha256(DECODER.encode() + self.hashes).hexdigest()[:24]
 
     def __len__(self) -> int:
@@ -82,7 +85,7 @@ class DatasetImages(ImageSet):
     def digest(self) -> bytes:
         return hashlib.sha256(self.hashes).digest()
 
-    def content_keys(self) -> np.ndarray:
+    def content_keys(self, workers: int) -> np.ndarray:
         return np.frombuffer(self.hashes, np.uint64)[::4]
 
     def name(self, index: int) -> str:
@@ -101,6 +104,8 @@ def read_datasets(
     name: str, factory: Callable[..., Any], root: str | None, choice: LabelChoice, seed: int, workers: int
 ) -> tuple[list[str], DatasetImages, np.ndarray, dict[str, np.ndarray]]:
     """The classes, the images, their labels and each split's indices. It reads every item once."""
+    if len(choice.label_columns) > 1:
+        raise InputError(f"for {name}, data.label_column takes one key, not a list.")
     splits: list[_Split] = []
     for split_name, dataset in _datasets(name, factory, root, seed).items():
         split = _Split(split_name, f"the {split_name} split of {name}", dataset)
@@ -146,11 +151,30 @@ def _datasets(name: str, factory: Callable[..., Any], root: str | None, seed: in
                 if (dataset := call(spelling)) is not None:
                     found[split] = dataset
                     break
-            except Exception as error:  # that is one way to say that it lacks the split
-                if spelling == "test" and not isinstance(error, _USUAL_REFUSALS):
-                    reason = f"{type(error).__name__}: {error}"
-                    warnings.warn(f"{name} is taken to have no test split ({reason}).", stacklevel=1)
+            except Exception as error:
+                if not _says_it_lacks(call, spelling, error):
+                    raise InputError(
+                        f"the factory of {name}, asked for {spelling!r}: {type(error).__name__}: {error}."
+                        " If it has no such split, let it return None."
+                    ) from error
     return found
+
+
+def _says_it_lacks(call: Callable[[str], Any], split: str, error: Exception) -> bool:
+    """Whether an error says only that there is no such split: in those words, or as for a made-up name."""
+    says_so = re.search(rf"\bno (such|{split}\w*) (split|set)\b", str(error).replace("'", ""), re.IGNORECASE)
+    if says_so or error.args == (split,) or isinstance(error, NotImplementedError):
+        return True
+    try:
+        call(_NO_SPLIT)
+    except Exception as usual:
+        text = str(usual)
+        if type(usual) is not type(error) or text.replace(_NO_SPLIT, split) != str(error):
+            return False
+        # A factory that treats every name but train alike would give a real error for both.
+        is_about_names = not isinstance(error, OSError) and re.search("split|train", text, re.IGNORECASE)
+        return bool(_NO_SPLIT in text or not text or is_about_names or isinstance(error, UnboundLocalError))
+    return False
 
 
 def _by_split(name: str, datasets: Mapping[Any, Any]) -> dict[str, Any]:
@@ -176,7 +200,14 @@ def _read_through(split: _Split, choice: LabelChoice, earlier: list[_Split], wor
         )
     if len(dataset):
         with split.item(0) as item:
-            label_key = earlier[0].label_key if earlier else choice.label_column
+            label_key = earlier[0].label_key if earlier else next(iter(choice.label_columns), None)
+            split.group_key = None if choice.group_column == NO_COLUMN else choice.group_column
+            if split.group_key and not (isinstance(item, Mapping) and split.group_key in item):
+                raise InputError(
+                    f"data.group_column is {split.group_key!r}, so it must be a dict with that key."
+                )
+            if isinstance(item, Mapping):
+                item = {key: value for key, value in item.items() if key != split.group_key}
             split.image_key, split.label_key = item_keys(item, choice.file_column, label_key)
             if split.label_key is None and not earlier:
                 keys = f", and its keys are {', '.join(map(repr, item))}" if isinstance(item, Mapping) else ""
@@ -184,9 +215,11 @@ def _read_through(split: _Split, choice: LabelChoice, earlier: list[_Split], wor
     if split.label_key is not None:
         _check_randomness(split)
         indices = np.arange(len(dataset))
-        for _, found in in_chunks(split.hash_and_label, indices, 128, _if_forked(workers), "Reading"):
-            split.hashes += [digest for digest, _ in found]
-            split.labels += [label for _, label in found]
+        for _, found in in_chunks(split.read, indices, 128, _if_forked(workers), "Reading"):
+            for digest, label, group in found:
+                split.hashes.append(digest)
+                split.labels.append(label)
+                split.groups.append(group)
     # Hugging Face's test splits have -1 for a label that is kept secret.
     if earlier and set(split.labels) <= {None, -1} and (-1 not in earlier[0].labels or not split.labels):
         warnings.warn(f"{split.title} has no labels, so it is left out.", stacklevel=1)
@@ -197,7 +230,7 @@ def _read_through(split: _Split, choice: LabelChoice, earlier: list[_Split], wor
 
 
 def _check_randomness(split: _Split) -> None:
-    read = partial(split.hash_and_label, np.arange(min(_ITEMS_READ_TWICE, len(split.dataset))))
+    read = partial(split.read, np.arange(min(_ITEMS_READ_TWICE, len(split.dataset))))
     advice = "Leave random transforms out of the Dataset, and choose data.augment."
     if (first := read()) != read():
         raise InputError(f"{split.title} gives other items each time, so no run could resume. {advice}")
@@ -220,9 +253,33 @@ def _without_repeats(splits: list[_Split]) -> list[_Split]:
 
 
 def _classes_and_labels(splits: list[_Split]) -> tuple[list[str], np.ndarray]:
-    """Classes are matched by name, because each ImageFolder numbers its own."""
+    """Classes are matched by name wherever the Datasets, or those inside them, number them differently."""
+    origins = [item_origins(split.dataset, split.label_key, split.labels) for split in splits]
+    known = {origin for its in origins for origin in its if origin}
+    pairs = {(origin.number, origin.name) for origin in known}
+    if len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}):
+        return _numbered(splits)
+    if all(origin.is_unchanged for origin in known) and all(origins[0]):
+        for split, its in zip(splits, origins, strict=True):
+            if not all(its) and class_names(splits[0].dataset, split.label_key) is None:
+                raise InputError(
+                    f"{split.title} has no class names, and the training Datasets differ. {_BY_NAME}"
+                )
+            split.labels = [o.name if o else label for o, label in zip(its, split.labels, strict=True)]
+    classes, labels = _numbered(splits)
+    first: dict[str, int] = {}
+    for origin, label in zip((origin for its in origins for origin in its), labels.tolist(), strict=True):
+        if origin and first.setdefault(origin.name, label) != label:
+            raise InputError(
+                f"the Datasets number their classes differently, so that images of {origin.name!r} have the"
+                f" labels {classes[first[origin.name]]} and {classes[label]}. {_BY_NAME}"
+            )
+    return classes, labels
+
+
+def _numbered(splits: list[_Split]) -> tuple[list[str], np.ndarray]:
     train = splits[0]
-    classes = _class_names(train)
+    classes = class_names(train.dataset, train.label_key)
     is_named = classes is not None
     if classes is None:
         present = {label for label in train.labels if label is not None}
@@ -233,41 +290,21 @@ def _classes_and_labels(splits: list[_Split]) -> tuple[list[str], np.ndarray]:
         raise InputError(f"{train.title} has the classes {classes}, and training needs 2 or more.")
     numbers, labels = {name: number for number, name in enumerate(classes)}, []
     for split in splits:
-        names = dict(enumerate(_class_names(split) or classes)) if is_named else {}
+        names = dict(enumerate(class_names(split.dataset, split.label_key) or classes)) if is_named else {}
         for index, label in enumerate(split.labels):
             name = names.get(label) if is_named and isinstance(label, int) else str(label)
-            if label is None or name not in numbers:
-                fault = (
-                    "it has no label"
-                    if label is None
-                    else f"its label, {name or label!r}, is no training class"
-                )
+            if label is None:
+                raise InputError(f"item {index} of {split.title}: it has no label.")
+            if name not in numbers:
+                fault = f"its label, {name or label!r}, is no training class"
                 raise InputError(f"item {index} of {split.title}: {fault}.")
             labels.append(numbers[name])
     return classes, np.array(labels, np.int64)
 
 
-def _class_names(split: _Split) -> list[str] | None:
-    """The names that Hugging Face or torchvision keep for a Dataset's numbers."""
-    dataset = split.dataset
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    features = getattr(dataset, "features", None)
-    if isinstance(features, Mapping):
-        names = getattr(features.get(split.label_key), "names", None)
-    else:  # after a target_transform, the numbers may no longer be those of the names
-        names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    if not isinstance(names, list | tuple | np.ndarray):
-        return None
-    names = [str(name[0] if isinstance(name, tuple) else name) for name in names]  # ImageNet's have synonyms
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
-
-
 def _if_forked(workers: int) -> int:
     """A worker that isn't forked would need the Dataset pickled, and couldn't import the user's file."""
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return workers if method == "fork" else 0
+    return workers if workers_are_forked() else 0
 
 
 @contextmanager

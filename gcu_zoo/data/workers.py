@@ -1,9 +1,11 @@
 """Reading batches of images in worker processes."""
 
+import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,11 +22,13 @@ def map_in_workers(
     read: Reader, batches: Sequence[np.ndarray], workers: int, pin: bool = False
 ) -> Iterator[Any]:
     """What `read` gives for each batch of indices, in order."""
+    if workers := min(workers, len(batches)) if len(batches) > 1 else 0:
+        check_workers_start()
     loader = DataLoader(
         _Reading(read),
         batch_size=None,
         sampler=batches,
-        num_workers=min(workers, len(batches)) if len(batches) > 1 else 0,
+        num_workers=workers,
         pin_memory=pin,
         worker_init_fn=_leave_signals_to_parent,
         generator=torch.Generator(),  # else the loader draws its seed from the global generator
@@ -44,6 +48,26 @@ def in_chunks(
         for chunk, outcome in zip(chunks, map_in_workers(read, chunks, workers), strict=True):
             progress.update(len(chunk))
             yield chunk, outcome
+
+
+def workers_are_forked() -> bool:
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return method == "fork"
+
+
+@cache
+def check_workers_start() -> None:
+    """Try an idle one. Python waits for ever on a spawned worker that dies before it has read its task."""
+    if workers_are_forked():
+        return
+    worker = multiprocessing.Process()
+    worker.start()
+    worker.join()
+    if worker.exitcode:
+        raise InputError(
+            "a worker could not start: here each one imports the main script again. Put the script's work"
+            ' under `if __name__ == "__main__":`, or set data.num_workers to 0.'
+        )
 
 
 def progress_bar(total: int, label: str) -> tqdm:

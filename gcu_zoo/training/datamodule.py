@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from statistics import median_low
@@ -14,14 +15,15 @@ from lightning.pytorch import LightningDataModule
 from gcu_zoo.data.augment import augmentation_name, create_augmentation, to_images
 from gcu_zoo.data.auto_augment import AutoAugment, auto_augment_name
 from gcu_zoo.data.batches import Batch, Batches, TrainingBatches
-from gcu_zoo.data.checks import even_sample, sides_of, warn_of_lost_detail, warn_of_overlap
+from gcu_zoo.data.checks import crop_fault, even_sample, range_fault, sides_of
 from gcu_zoo.data.framing import Framing, interpolation_name, parse_crop_pct, parse_pixel_range, resize_name
-from gcu_zoo.data.layout import LabelChoice
+from gcu_zoo.data.label_tables import LabelChoice
 from gcu_zoo.data.mixing import Mixing
 from gcu_zoo.data.registry import dataset_defaults, dataset_name
 from gcu_zoo.data.sources import Source, load_source
 from gcu_zoo.data.splits import assign_splits, spread_over_classes, stratified_order
 from gcu_zoo.data.table_search import parse_labels
+from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
 from gcu_zoo.hardware import usable_cores
 
@@ -46,16 +48,23 @@ class ImageData(LightningDataModule):
         split_seed: Decides which images are held out. The run's seed does not.
         num_workers: Processes that decode images. By default one per core, at most 8.
         resize: How an image becomes square: crop its centre, squash it, or pad it with black.
+            By default it is cropped, and long images are refused.
         pixel_range: The values of black and of white in images of more than 8 bits, such as [0, 1023].
         crop_pct: In evaluation, the share of the shorter side that is kept, as in timm. null is all of it.
         interpolation: In evaluation, the filter that resizes: bicubic or bilinear.
-        labels: A CSV, TSV or JSON Lines table of labels, or a list of them; or folders, to ignore tables.
-            By default a table beside the images is used, unless they lie in class folders.
+        labels: A CSV, TSV, JSON Lines or .xlsx table of labels, or a list of them; or folders, for the
+            class folders whatever a table says. By default a table beside the images is used or refused.
         file_column: The table's column with the images' names, or the image's key in a Dataset's dicts.
-        label_column: The table's column with the labels, or the label's key in a Dataset's dicts.
+        label_column: The table's column with the labels, or a list of one-hot columns; or the label's key
+            in a Dataset's dicts.
         auto_augment: trivial_augment or rand_augment, from torchvision, ahead of `augment`.
         mixup: Mixup's alpha, such as 0.2. With it or cutmix, training labels are class probabilities.
         cutmix: CutMix's alpha, such as 1. With both, each image gets one of the two.
+        split_column: The table's column that says train, val or test; false if it has none.
+        group_column: The column, or a Dataset's key, such as a patient's id, whose images stay on one side
+            of each split; false if there is none.
+        exact_labels: Take every text in the label column as a class, even `Cat` beside `cat`, or one
+            that looks like several labels.
     """
 
     def __init__(
@@ -68,16 +77,19 @@ class ImageData(LightningDataModule):
         val_fraction: float | None = None,
         split_seed: int = 0,
         num_workers: int | None = None,
-        resize: str = "crop",
+        resize: str | None = None,
         pixel_range: Sequence[float] | float | None = None,
         crop_pct: float | None = None,
         interpolation: str = "bicubic",
         labels: str | Sequence[str] | None = None,
         file_column: str | int | None = None,
-        label_column: str | int | None = None,
+        label_column: str | int | Sequence[str | int] | None = None,
         auto_augment: str | None = None,
         mixup: float | None = 0.0,
         cutmix: float | None = 0.0,
+        split_column: str | int | bool | None = None,
+        group_column: str | int | bool | None = None,
+        exact_labels: bool = False,
     ) -> None:
         super().__init__()
         self.dataset, self.root = dataset_name(dataset), root
@@ -91,15 +103,15 @@ class ImageData(LightningDataModule):
         if val_fraction is not None and not 0 <= val_fraction < 1:
             raise InputError(f"data.val_fraction must be at least 0 and below 1, not {val_fraction}.")
         self.val_fraction = val_fraction
-        self.resize = resize_name(resize)
+        self.resize, self._is_resize_chosen = resize_name("crop" if resize is None else resize), bool(resize)
         self.crop_pct, self.interpolation = parse_crop_pct(crop_pct), interpolation_name(interpolation)
         self.pixel_range = list(ends) if (ends := parse_pixel_range(pixel_range)) else None
         self.labels = parse_labels(labels, root)
-        self.file_column = None if file_column is None else str(file_column)
-        self.label_column = None if label_column is None else str(label_column)
+        self.file_column, self.label_column, self.exact_labels = file_column, label_column, exact_labels
+        self.split_column, self.group_column = split_column, group_column
         self.auto_augment = auto_augment_name(auto_augment)
         self.mixup, self.cutmix = _alpha("mixup", mixup), _alpha("cutmix", cutmix)
-        self._given_warnings: set[str] = set()
+        self._is_framing_checked = False
         self._seed: int | None = None
         self._resident: torch.Tensor | None = None
 
@@ -161,8 +173,22 @@ class ImageData(LightningDataModule):
         pixels = self._source.images.pixels(indices, self._framing)
         return to_images(pixels), torch.from_numpy(self._source.labels[indices])
 
+    def check_framing(self, is_new_run: bool = True) -> None:
+        """Refuse images that a default would crop by half or turn black. A started run is only warned."""
+        images, faults = self._source.images, []
+        if not self._is_resize_chosen and self.dataset != UNLABELLED:  # there no label depends on the margins
+            faults.append((crop_fault(images), is_new_run))
+        faults.append((range_fault(images, self._framing.pixel_range), is_new_run and not self.pixel_range))
+        for fault, is_refused in faults:
+            if fault and is_refused:
+                raise InputError(fault)
+            if fault:
+                warnings.warn(fault, stacklevel=1)
+        self._is_framing_checked = True
+
     def setup(self, stage: str | None = None) -> None:
-        self._warn_once(stage)
+        if not self._is_framing_checked:
+            self.check_framing(is_new_run=stage in ("fit", None))
         if not self.is_streamed:
             self._resident_pixels()
         elif stage in ("fit", None):  # a bad training image shows in the first epoch, these only after it
@@ -189,12 +215,13 @@ class ImageData(LightningDataModule):
 
     @cached_property
     def _source(self) -> Source:
-        choice = LabelChoice(self.labels, self.file_column, self.label_column)
+        choice = LabelChoice.of(vars(self))
         return load_source(self.dataset, self.root, self.split_seed, choice, self._workers)
 
     @cached_property
     def _splits(self) -> dict[str, np.ndarray]:
-        return assign_splits(self._source.parts, self._source.labels, self.val_fraction, self.split_seed)
+        source = self._source
+        return assign_splits(source.parts, source.labels, self.val_fraction, self.split_seed, source.groups)
 
     @property
     def _framing(self) -> Framing:
@@ -210,17 +237,6 @@ class ImageData(LightningDataModule):
         if self.num_workers is not None:
             return self.num_workers
         return min(8, usable_cores() // (self.trainer.num_devices if self.trainer else 1))
-
-    def _warn_once(self, stage: str | None) -> None:
-        """`setup` is called for every stage, and on every rank."""
-        if self.trainer and not self.trainer.is_global_zero:
-            return
-        if "detail" not in self._given_warnings:
-            self._given_warnings.add("detail")
-            warn_of_lost_detail(self._source.images, self._framing)
-        if stage in ("fit", None) and "overlap" not in self._given_warnings:
-            self._given_warnings.add("overlap")
-            warn_of_overlap(self._source.images, self._splits)
 
     def _indices(self, split: str) -> np.ndarray:
         if split not in self._splits:

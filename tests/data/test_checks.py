@@ -1,11 +1,9 @@
-import shutil
-
 import numpy as np
 import pytest
-from image_folders import write_classes, write_splits
+from image_folders import write_classes
 from PIL import Image
 
-from gcu_zoo import ImageData
+from gcu_zoo import ImageData, InputError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -23,24 +21,14 @@ def only_warning(root, **arguments):
     return str(warning.message)
 
 
-@pytest.mark.parametrize(("source", "copy"), [("train", "val"), ("train", "test"), ("val", "test")])
-def test_one_copy_across_splits_is_named(tmp_path, source, copy):
-    set_up(write_splits(tmp_path, train=3, val=2, test=2))
-    shutil.copy(first := tmp_path / source / "dog/001.png", second := tmp_path / copy / "cat/other.png")
-    message = only_warning(tmp_path)
-    assert f"1 of the 7 {copy} images are copies of {source}" in message
-    assert f"{second} equals {first}" in message
-
-
-def test_copies_are_counted_once_where_val_is_test(tmp_path):
-    shutil.copytree(write_classes(tmp_path / "train", 3), tmp_path / "test")
-    assert "9 of the 9 test images" in only_warning(tmp_path)
-
-
-def test_a_crop_that_drops_much(tmp_path):
+def test_long_images_are_cropped_only_on_request(tmp_path):
     set_up(write_classes(tmp_path / "wide", 3, size=(64, 36)))
-    assert "drops 75%" in only_warning(long := write_classes(tmp_path / "long", 3, size=(16, 64)))
-    set_up(long, resize="pad")
+    with pytest.raises(InputError, match="drops 75%.*data.resize"):
+        set_up(long := write_classes(tmp_path / "long", 3, size=(16, 64)))
+    for resize in "pad", "crop":
+        set_up(long, resize=resize)
+    with pytest.warns(UserWarning, match="drops 75%"):
+        ImageData("folder", str(long), num_workers=0).setup("test")
 
 
 @pytest.mark.parametrize("top", [255, 1023, 4095])
@@ -50,6 +38,7 @@ def test_values_that_use_little_of_their_range(tmp_path, top):
     for seed, path in enumerate(sorted(tmp_path.rglob("*.png"))):
         values = np.random.default_rng(seed).integers(top - 9, size=(8, 8), dtype=np.uint16)
         Image.fromarray(values).save(path)
-    assert f"such as [0, {top}]" in only_warning(tmp_path)
+    with pytest.raises(InputError, match=rf"data.pixel_range .* such as \[0, {top}\]"):
+        set_up(tmp_path)
     assert "use only 0.0%" in only_warning(tmp_path, pixel_range=[5000, 6000])
     set_up(tmp_path, pixel_range=top)

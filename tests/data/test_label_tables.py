@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import openpyxl
 import pytest
 from image_folders import gather, picture, write_classes, write_splits
 
@@ -66,6 +67,9 @@ def lines(pattern, header="", rows=ROWS):
         ("Labels.CSV", lines("{};{};1,5\r\n;;\r\n", "\ufeffFile Name; LABEL ;Weight\r\n")),
         ("labels.csv", lines('"{}", "{}",\r', "sep=,\rMy photos,,\r\rfile,class,\r")),
         ("labels.csv", lines("{1},{stem}\n", "Exported on,Monday\nlabel,id\n", ROWS[::-1])),
+        ("labels.csv", lines("{},{}\n", "Export 2026,Study 7\nfile,species\n")),
+        ("labels.csv", lines("{},{},0.9\n", "Labels,v2\n\nfile,label,probability\n")),
+        ("list.txt", lines("{}\t{}\n")),
         ("labels.csv", lines("{n},images\\{},{}\n", ",path,breed\n")),
         ("labels.csv", lines("{stem},/home/ann/photos/{},{}\n", "id,path,breed\n")),
         ("labels.csv", lines("{},{}\n", "file,label\n") * 2),
@@ -96,13 +100,46 @@ def test_a_no_break_space_makes_no_new_class(root):
     assert load(root).classes == ["big cat", "dog"]
 
 
-def test_an_unreadable_table_is_not_passed_over_in_silence(tmp_path):
-    write_images(tmp_path, [f"batch{at % 2}/{name}" for at, (name, _) in enumerate(ROWS)])
-    (tmp_path / "val.csv").write_text(lines("{},{}\n"), encoding="utf-16")
-    for classes in ["batch0", "batch1"], CLASSES:
-        with pytest.warns(UserWarning, match="val.csv is not UTF-8"):
-            assert load(tmp_path).classes == classes
-        write_table(tmp_path / "train.csv", ROWS)
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+
+
+def test_a_workbooks_sheet_that_names_images_is_read(root, unsplit):
+    rows = [("Birds", 2026), (), ("file", "label"), *((name, 7 if c == "7" else c) for name, c in ROWS)]
+    write_workbook(root / "labels.xlsx", notes=[("by", "Ann")], labels=rows)
+    assert load(root).fingerprint == unsplit
+    write_workbook(root / "labels.xlsx", train=rows[:10], test=rows[10:])
+    with pytest.raises(InputError, match="2 sheets of .* name images"):
+        load(root)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("labels.csv", lines("{},{}\n").encode("utf-16"), "not UTF-8"),
+        ("export.txt", lines("{}\t{}\n").encode("utf-16"), "not UTF-8"),
+        ("labels.csv", lines('{},{},"big" one\n').encode(), "quotation marks"),
+        ("labels.xlsx", b"PK", "damaged"),
+        ("labels.ods", b"PK", "can't be read"),
+        ("labels.json", json.dumps(ROWS, indent=1).encode(), "JSON Lines"),
+        ("labels.json", json.dumps(dict(ROWS)).encode(), "names none"),
+        ("labels.csv", lines("x{n},{1}\n", "id,label\n").encode(), "names none"),
+        ("labels.csv", lines("{},{},0.9\n", "file,label,probability\n").encode(), "other labels"),
+        ("labels.csv", lines("{},{},x\n", "file,diagnosis,note\n").encode(), "under 'diagnosis'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_beside_folders_is_never_passed_over(tmp_path, name, content, cause):
+    write_images(tmp_path, [f"site_{'ab'[at % 2]}/{name}" for at, (name, _) in enumerate(ROWS)])
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{cause}.*data.labels"):
+        load(tmp_path)
+    assert load(tmp_path, labels="folders").classes == ["site_a", "site_b"]
 
 
 def test_a_competitions_download(tmp_path, unsplit):
@@ -167,6 +204,8 @@ def test_a_test_folder_without_labels_is_left_out(tmp_path, with_val, unsplit, f
         (b"00.png,cat, black", "row 18: it has more cells"),
         (b"00.png,caf\xe9", "row 18: it is not UTF-8"),
         (b'00.png,"cat', "row 18: unexpected end"),
+        (b'00.png,"007\n01.png,007"', "row 18: a quotation mark is left open"),
+        (b"00.png,#N/A", "row 18: the label of '00.png' is a spreadsheet's error"),
     ],
 )
 def test_a_fault_is_named_with_its_row(root, line, cause):
@@ -181,11 +220,16 @@ def test_an_unknown_split_is_named(root):
         load(root)
 
 
-def test_a_table_that_is_passed_over_is_named(root):
-    (root / "a.csv").write_text(lines("{},{}\n"), encoding="utf-16")
-    write_table(root / "b.csv", [("gone.png", "cat")])
-    with pytest.raises(InputError, match=r"a\.csv is not UTF-8.*b\.csv is passed over"):
+def test_a_first_row_whose_image_is_missing_is_no_header(root):
+    write_table(root / "labels.csv", [("99", "7"), *((name[:-4], label) for name, label in ROWS)])
+    with pytest.raises(InputError, match="row 2: the image '99' is missing"):
         load(root)
+
+
+def test_naming_a_table_settles_which_is_read(root, unsplit):
+    (root / "a.csv").write_text(lines("{},{}\n"), encoding="utf-16")
+    write_table(root / "b.csv", ROWS)
+    assert load(root, labels="b.csv").fingerprint == unsplit
     with pytest.raises(InputError, match="data.labels names no file"):
         load(root, labels="c.csv")
 
@@ -230,10 +274,144 @@ def test_a_held_out_label_must_be_a_training_class(root):
         load(root)
 
 
-def test_labels_that_differ_only_in_case_are_pointed_out(root):
-    write_table(root / "labels.csv", [*ROWS[:-1], ("14.png", "na")])
-    with pytest.warns(UserWarning, match="row 16: 'na' is taken as another class than 'NA'"):
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        (["cat", "dog", "Cat"], "'Cat' is 'cat' spelt another way"),
+        (["0", "1", "1.0"], "'1.0' is '1' spelt another way"),
+        (["spot", "rust", "spot rust"], "several labels"),
+        (["none", "mass|nodule", "edema|mass"], "several labels"),
+        (["['a']", "['b']", "['a', 'c']"], "several labels"),
+        (["a b", "b a", "a c", "b c", "a b c"], "several labels"),
+    ],
+)
+def test_texts_that_are_hardly_classes_are_refused(root, labels, cause):
+    rows = [(name, labels[at % len(labels)]) for at, (name, _) in enumerate(ROWS)]
+    write_table(root / "labels.tsv", rows, "file\tlabel", "\t")
+    with pytest.raises(InputError, match=f"{cause}.*data.exact_labels"):
         load(root)
+    assert load(root, exact_labels=True).classes == sorted(labels)
+
+
+def test_names_of_several_words_are_classes(root):
+    labels = ["dog", "grey fox", "hot dog", "red fox", "tench, Tinca tinca"]
+    write_table(root / "a.tsv", [(name, labels[at % 5]) for at, (name, _) in enumerate(ROWS)], "", "\t")
+    assert load(root).classes == labels
+
+
+@pytest.mark.parametrize(("no", "yes"), [("0", "1"), ("0.0", "1.0"), ("False", "True"), ("", "1")])
+def test_one_hot_columns_are_the_classes(root, unsplit, no, yes):
+    rows = [(name, *(yes if label == column else no for column in CLASSES)) for name, label in ROWS]
+    write_table(root / "_classes.csv", rows, "filename, 007, 7, NA")
+    assert load(root).fingerprint == unsplit
+    with_sex = [(*row, "fm"[at % 2]) for at, row in enumerate(rows)]
+    write_table(root / "_classes.csv", with_sex, "filename,007,7,NA,sex")
+    with pytest.raises(InputError, match="data.label_column .* list of one-hot"):
+        load(root)
+    assert load(root, label_column=CLASSES).fingerprint == unsplit
+    write_table(root / "_classes.csv", [("00.png", yes, yes, no), *rows[1:]], "filename,007,7,NA")
+    with pytest.raises(InputError, match="row 2: '00.png' has several labels"):
+        load(root)
+
+
+def held_out(data):
+    """The names of the images that are scored, none of which may be trained on."""
+    loaders = data.train_dataloader(), data.val_dataloader()
+    train, val = ({data._source.images.name(at)[-6:] for at in loader.indices} for loader in loaders)
+    assert sorted([*train, *val]) == [name for name, _ in ROWS]
+    return val
+
+
+ODD = {name for name, _ in ROWS[1::2]}
+
+
+def with_column(root, name, even, odd):
+    rows = [(*row, odd if row[0] in ODD else even) for row in ROWS]
+    write_table(root / "meta.csv", rows, f"file,label,{name}")
+    return root
+
+
+@pytest.mark.parametrize("has_class_folders", [False, True])
+@pytest.mark.parametrize(
+    "column",
+    [
+        ("split", "train", "test"),
+        ("data_split", "Training", "valid"),
+        ("type", "train", "test"),
+        ("is_train", "1", "0"),
+        ("isTest", "False", "True"),
+        ("is_valid", "0.0", "1.0"),
+    ],
+)
+def test_a_split_column_is_used(root, tmp_path, column, has_class_folders):
+    root = as_folders(tmp_path / "classes") if has_class_folders else root
+    assert held_out(load(with_column(root, *column))) == ODD
+
+
+@pytest.mark.parametrize(
+    "column", [("split", "0", "1"), ("test", "0", "1"), ("kind", "train", "dev"), ("set", "tr", "te")]
+)
+def test_a_split_column_of_uncertain_meaning_is_refused(root, unsplit, column):
+    with pytest.raises(InputError, match="data.split_column"):
+        load(with_column(root, *column))
+    assert load(root, split_column=False).fingerprint == unsplit
+
+
+def test_a_named_split_column(tmp_path, unsplit):
+    with_column(as_folders(tmp_path), "test", "0", "1")
+    assert load(tmp_path, labels="folders").fingerprint == unsplit
+    assert held_out(load(tmp_path, labels="folders", split_column="test")) == ODD
+    with pytest.raises(InputError, match="data.split_column is 'fold', but the columns"):
+        load(tmp_path, split_column="fold")
+
+
+@pytest.mark.parametrize("has_class_folders", [False, True])
+def test_splits_may_have_tables_of_their_own(root, tmp_path, has_class_folders):
+    root = as_folders(tmp_path / "classes") if has_class_folders else root
+    write_table(root / "labels.csv", ROWS)
+    write_table(root / "test.txt", [(name,) for name in ODD], "")
+    assert held_out(load(root)) == ODD
+    (root / "test.txt").unlink()
+    write_table(root / "parts.csv", [(name, "val" if name in ODD else "train") for name, _ in ROWS], "a,b")
+    assert held_out(load(root)) == ODD
+
+
+def test_a_split_column_must_agree_with_the_split_folders(tmp_path, with_val):
+    as_folders(tmp_path / "train"), as_folders(tmp_path / "val", 100)
+    rows = [(f"{split}/{label}/{name}", split) for split in ("train", "val") for name, label in ROWS]
+    write_table(tmp_path / "all.csv", rows, "path,data set")
+    assert load(tmp_path).fingerprint == with_val
+    write_table(tmp_path / "all.csv", [*rows[:-1], (rows[-1][0], "train")], "path,data set")
+    with pytest.raises(InputError, match="row 31: its split is train, but .* is in val"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("has_class_folders", [False, True])
+@pytest.mark.parametrize(("column", "given"), [("Patient ID", None), ("plant_id", "plant_id")])
+def test_a_group_stays_on_one_side(root, tmp_path, unsplit, has_class_folders, column, given):
+    root = as_folders(tmp_path / "classes") if has_class_folders else root
+    write_table(
+        root / "meta.csv", [(*row, f"p{at // 2}") for at, row in enumerate(ROWS)], f"file,label,{column}"
+    )
+    for seed in range(3):
+        held = {int(name[:2]) for name in held_out(load(root, group_column=given, split_seed=seed))}
+        assert held == {at for at in range(15) if at in held or at ^ 1 in held}
+    assert load(root, group_column=False).fingerprint == unsplit
+    if given:
+        with pytest.raises(InputError, match="share a 'plant_id'.*data.group_column"):
+            load(root)
+
+
+def test_an_id_that_follows_from_the_class_is_no_group(root, unsplit):
+    write_table(root / "meta.csv", [(*row, row[1][0]) for row in ROWS], "file,label,genus_id")
+    assert load(root).fingerprint == unsplit
+
+
+def test_a_group_that_the_users_split_cuts_is_not_scored(root):
+    rows = [(*row, "test" if row[0] in ODD else "train", str(max(at, 1))) for at, row in enumerate(ROWS)]
+    write_table(root / "meta.csv", rows, "file,label,split,ward")
+    with pytest.warns(UserWarning, match="1 of the 7 test images .* in a group with"):
+        assert len(load(root, group_column="ward").test_dataloader().indices) == 6
 
 
 @pytest.mark.parametrize(
@@ -244,6 +422,9 @@ def test_labels_that_differ_only_in_case_are_pointed_out(root):
         ("file,width,height", [(name, "8", "8") for name, _ in ROWS]),
         ("path,rank,class,probability", [(name, "1", name[1], "0.5") for name, _ in ROWS]),
         ("epoch,loss", [("1", "0.5")]),
+        ("class,description", [(label, "a bird") for label in CLASSES]),
+        ("file,caption", [(name, f"photo {name[:2]}") for name, _ in ROWS]),
+        ("file,label,maker", [(*row, "ab"[at % 2]) for at, row in enumerate(ROWS)]),
     ],
 )
 def test_class_folders_hold_beside_a_table_that_does_not_contradict_them(tmp_path, unsplit, header, rows):
@@ -253,8 +434,8 @@ def test_class_folders_hold_beside_a_table_that_does_not_contradict_them(tmp_pat
 
 def test_a_table_that_contradicts_the_class_folders(tmp_path, unsplit):
     write_table(as_folders(tmp_path) / "labels.csv", [("00.png", "7"), *ROWS[1:]])
-    with pytest.warns(UserWarning, match="labels.csv gives the images other labels.*folders are used"):
-        assert load(tmp_path).fingerprint == unsplit
+    with pytest.raises(InputError, match="labels.csv gives the images other labels"):
+        load(tmp_path)
     write_table(tmp_path / "labels.csv", [(name, "ab"[at % 2]) for at, (name, _) in enumerate(ROWS)])
     with pytest.raises(InputError, match="Set data.labels to labels.csv to use the table, or to folders"):
         load(tmp_path)

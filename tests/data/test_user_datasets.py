@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from image_folders import COLOURS, gather, picture, write_splits
-from torch.utils.data import TensorDataset, random_split
+from torch.utils.data import Dataset, Subset, TensorDataset, random_split
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -88,6 +88,84 @@ def test_image_folders_are_matched_by_class_name_and_stream_alike(tmp_path, monk
     )
     assert data.classes == list(COLOURS) and data.is_streamed
     assert all(map(torch.equal, gather(data.test_dataloader()), expected))
+
+
+class Wrapper(Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """ImageFolders `all` and `more` of cat, dog and owl, and `two`, whose 0 and 1 are dog and owl."""
+    write_splits(write_splits(tmp_path, all=2, more=2), classes=["dog", "owl"], two=2)
+    return lambda name, **arguments: ImageFolder(tmp_path / name, **arguments)
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        lambda folder: (folder("all") + folder("more"), folder("two")),
+        lambda folder: (Subset(folder("two") + folder("all"), torch.arange(1, 10)), folder("more")),
+        lambda folder: (Wrapper(folder("all")), Wrapper(folder("two"))),
+        lambda folder: [folder(name, target_transform=torch.tensor) for name in ("all", "two")],
+        lambda folder: (folder("all"), folder("two", target_transform=lambda label: label + 1)),
+    ],
+)
+def test_folders_that_number_their_classes_differently(folder, splits):
+    data = load(lambda: dict(zip(["train", "test"], splits(folder), strict=True)))
+    assert data.classes == list(COLOURS)
+    for loader in data.train_dataloader(), data.test_dataloader():
+        images, labels = gather(loader)
+        assert images.mean((2, 3)).argmax(1).tolist() == labels.tolist()
+
+
+def test_a_target_transform_keeps_its_numbers_where_they_agree(folder):
+    def merged(test):
+        parts = {"train": "all", "test": test}
+        return lambda: {split: folder(parts[split], target_transform=bool) for split in parts}
+
+    assert load(merged("more")).class_counts == [2, 4]
+    with pytest.raises(InputError, match="images of 'dog' have the labels 1 and 0"):
+        load(merged("two"))
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("disk"), ValueError("bad row"), KeyError("label"), FileNotFoundError("val.csv")]
+)
+@pytest.mark.parametrize("failing", [["val"], ["val", "test", "no_such_split"]])
+def test_a_real_error_for_a_held_out_split_is_shown(error, failing):
+    def factory(split):
+        if split in failing:
+            raise error
+        return pairs(split)
+
+    with pytest.raises(InputError, match=f"asked for 'val': {type(error).__name__}"):
+        load(factory)
+
+
+@pytest.mark.parametrize("message", ["unknown split {}", "split must be train or test", "{}", ""])
+def test_a_factory_may_refuse_val_as_it_does_any_unknown_name(message):
+    def factory(split):
+        if split not in ("train", "test"):
+            raise ValueError(message.format(split))
+        return pairs(split)
+
+    assert load(factory).val_is_test
+
+
+def test_a_key_of_the_items_can_be_the_group():
+    items = [
+        {"image": image, "kind": label, "who": at % 15} for at, (image, label) in enumerate(pairs("val", 45))
+    ]
+    held = load(lambda: items, group_column="who").test_dataloader().indices
+    assert (len(held), len(set(held % 15))) == (9, 3)
 
 
 def test_randomness_is_fixed_whatever_the_runs_seed(tmp_path):
