@@ -18,11 +18,22 @@ _MAX_ASPECT = 32
 
 @dataclass(frozen=True)
 class Framing:
+    """The fields after `size` are the `data.*` keys. Their defaults are what a stored model means by none."""
+
     size: int
     resize: str = "crop"
     pixel_range: PixelRange | None = None
     crop_pct: float | None = None
     interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        """Check the values, and give each its one spelling."""
+        vars(self).update(
+            resize=resize_name(self.resize),
+            pixel_range=parse_pixel_range(self.pixel_range),
+            crop_pct=parse_crop_pct(self.crop_pct),
+            interpolation=interpolation_name(self.interpolation),
+        )
 
     @property
     def for_training(self) -> "Framing":

@@ -54,6 +54,10 @@ class ImageSet(ABC):
         """What messages call an image."""
         return f"image {index}"
 
+    def short_name(self, index: int) -> str:
+        """Its name without the path to the data set."""
+        return self.name(index)
+
     def image(self, index: int, pixel_range: PixelRange | None) -> Image.Image:
         """One image in RGB, at its own size."""
         with self.original(index) as picture:
@@ -152,7 +156,7 @@ class ArrayImages(ImageSet):
 
 class FileImages(ImageSet):
     def __init__(self, root: Path, paths: list[str]) -> None:
-        self.subject, self.paths = str(root.resolve()), paths
+        self.subject, self.root, self.paths = str(root.resolve()), root, paths
         stamp, start = hashlib.sha256(DECODER.encode()), str(root)
         for path in paths:
             stat = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
@@ -172,6 +176,10 @@ class FileImages(ImageSet):
 
     def name(self, index: int) -> str:
         return self.paths[index]
+
+    def short_name(self, index: int) -> str:
+        path = Path(self.paths[index])
+        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else path.name
 
     def digest(self) -> bytes:
         def hash_files() -> np.ndarray:

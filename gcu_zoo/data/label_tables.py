@@ -239,7 +239,7 @@ class LabelTable:
     @cached_property
     def row_images(self) -> list[list[str]]:
         """For each row, the images that it could mean."""
-        found = {}
+        found: dict[int, list[str]] = {}
         for split in set(self.row_splits):
             rows = [row for row, its in zip(self.rows, self.row_splits, strict=True) if its == split]
             names = [row.cells[self.file_column] for row in rows]

@@ -97,7 +97,7 @@ def _other_labels(layout: Layout, tables: list[LabelTable]) -> tuple[LabelTable,
     """A table and a column that could hold other classes than the folders, and the folders it covers."""
     class_of = layout.class_of if tables else {}
     by_column: dict[str, list[tuple[str, str]]] = {}
-    first_table = {}
+    first_table: dict[str, LabelTable] = {}
     for table in tables:
         for columns in table.label_choices:
             column = table.listed(columns)
@@ -329,5 +329,5 @@ def _note_left_out(layout: Layout, root: Path, paths: list[str], lacking: str) -
             top, separator, _ = path[len(str(root)) + 1 :].partition(os.sep)
             by_folder.setdefault(top if separator else "", []).append(path)
     for name, left in list(by_folder.items())[:5]:
-        example = f"{Path(left[0]).name} ({len(left):,} in all)"
+        example = f"{left[0]} ({len(left):,} in all)"
         layout.notes.append(f"images in {root / name} that have no {lacking} are left out: {example}.")

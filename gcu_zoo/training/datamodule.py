@@ -156,6 +156,12 @@ class ImageData(LightningDataModule):
                 sides.append(min(sides_of(picture)))
         return min(224, max(32, median_low(sides)))
 
+    @property
+    def framing(self) -> Framing:
+        """All that decides which pixels of an image the model sees."""
+        pixel_range = parse_pixel_range(self.pixel_range)
+        return Framing(self.image_size, self.resize, pixel_range, self.crop_pct, self.interpolation)
+
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the images, labels and splits, the same on any machine and path."""
@@ -167,10 +173,14 @@ class ImageData(LightningDataModule):
         budget = RESIDENT_BYTES_SMALL_IMAGES if small else RESIDENT_BYTES_LARGE_IMAGES
         return len(self._source.images) * self.image_size**2 * 3 > budget
 
+    def image_name(self, index: int) -> str:
+        """What to call the image at one of a loader's `indices`. A file is named from the root."""
+        return self._source.images.short_name(index)
+
     def sample_batch(self, split: str, count: int) -> Batch:
         """Up to `count` fixed, unaugmented images spread over the classes, on the CPU."""
         indices = spread_over_classes(self._indices(split), self._source.labels)[:count]
-        pixels = self._source.images.pixels(indices, self._framing)
+        pixels = self._source.images.pixels(indices, self.framing)
         return to_images(pixels), torch.from_numpy(self._source.labels[indices])
 
     def check_framing(self, is_new_run: bool = True) -> None:
@@ -178,7 +188,7 @@ class ImageData(LightningDataModule):
         images, faults = self._source.images, []
         if not self._is_resize_chosen and self.dataset != UNLABELLED:  # there no label depends on the margins
             faults.append((crop_fault(images), is_new_run))
-        faults.append((range_fault(images, self._framing.pixel_range), is_new_run and not self.pixel_range))
+        faults.append((range_fault(images, self.framing.pixel_range), is_new_run and not self.pixel_range))
         for fault, is_refused in faults:
             if fault and is_refused:
                 raise InputError(fault)
@@ -194,13 +204,13 @@ class ImageData(LightningDataModule):
         elif stage in ("fit", None):  # a bad training image shows in the first epoch, these only after it
             held_out = [indices for split, indices in self._splits.items() if split != "train"]
             self._source.images.check_readable(
-                np.unique(np.concatenate(held_out)), self._framing, self._workers
+                np.unique(np.concatenate(held_out)), self.framing, self._workers
             )
 
     def train_dataloader(self) -> TrainingBatches:
         mixes = self.mixup or self.cutmix
         return TrainingBatches(
-            **self._batch_arguments(self._indices("train"), self._framing.for_training),
+            **self._batch_arguments(self._indices("train"), self.framing.for_training),
             augmentation=create_augmentation(self.augment, self.image_size, self._defaults.may_flip),
             seed_and_epoch=lambda: (self.seed, self.trainer.current_epoch if self.trainer else 0),
             auto_augment=AutoAugment(self.auto_augment) if self.auto_augment else None,
@@ -224,11 +234,6 @@ class ImageData(LightningDataModule):
         return assign_splits(source.parts, source.labels, self.val_fraction, self.split_seed, source.groups)
 
     @property
-    def _framing(self) -> Framing:
-        pixel_range = parse_pixel_range(self.pixel_range)
-        return Framing(self.image_size, self.resize, pixel_range, self.crop_pct, self.interpolation)
-
-    @property
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
@@ -245,7 +250,7 @@ class ImageData(LightningDataModule):
         return self._splits[split]
 
     def _evaluation_batches(self, split: str) -> Batches:
-        return Batches(**self._batch_arguments(self._evaluation_order(split), self._framing))
+        return Batches(**self._batch_arguments(self._evaluation_order(split), self.framing))
 
     def _evaluation_order(self, split: str) -> np.ndarray:
         """A limit takes the first batches, so under one they are a fixed sample of all the classes."""
@@ -271,7 +276,7 @@ class ImageData(LightningDataModule):
 
     def _resident_pixels(self) -> torch.Tensor:
         if self._resident is None:
-            pixels = self._source.images.all_pixels(self._framing.for_training, self._workers)
+            pixels = self._source.images.all_pixels(self.framing.for_training, self._workers)
             self._resident = torch.from_numpy(pixels)
         self._resident = self._resident.to(self._device)
         return self._resident

@@ -23,7 +23,8 @@ _RECIPE_KEYS = {
     "model": "norm_scale pretrained optimizer lr lr_decay schedule momentum weight_decay norm_weight_decay"
     " label_smoothing class_weights distil freeze freeze_epochs backbone_lr_scale ema init_scale",
     "data": "dataset batch_size image_size augment val_fraction split_seed resize pixel_range"
-    " crop_pct interpolation labels file_column label_column auto_augment mixup cutmix",
+    " crop_pct interpolation labels file_column label_column split_column group_column"
+    " auto_augment mixup cutmix",
     "trainer": "max_epochs max_steps precision accumulate_grad_batches gradient_clip_val"
     " gradient_clip_algorithm sync_batchnorm limit_train_batches limit_val_batches limit_test_batches",
 }

@@ -11,7 +11,7 @@ from torch import nn
 from tqdm import tqdm
 
 from gcu_zoo.data.image_sets import FileImages, ImageSet
-from gcu_zoo.data.layout import LabelChoice
+from gcu_zoo.data.label_tables import LabelChoice
 from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.data.registry import dataset_factory, dataset_name
 from gcu_zoo.data.sources import Source, load_source
@@ -109,9 +109,9 @@ def _listed_split(weights: Weights, name: object, root: str | None) -> tuple[Sou
     if "dataset" not in data or not {"accuracy", "split", "samples"} <= listed.keys():
         raise InputError(f"{name} lists no figures. Score it with `gcu-zoo test --model.weights`.")
     dataset, seed, split = dataset_name(data["dataset"]), data.get("split_seed", 0), listed["split"]
-    choice = LabelChoice(*(data.get(key) for key in ("labels", "file_column", "label_column")))
+    choice = LabelChoice.of(data | {"exact_labels": True})  # the classes are checked below
     source = load_source(dataset, root, seed, choice)
-    splits = assign_splits(source.parts, source.labels, data.get("val_fraction"), seed)
+    splits = assign_splits(source.parts, source.labels, data.get("val_fraction"), seed, source.groups)
     indices = splits.get(split, np.empty(0))
     if source.classes != weights.classes:
         raise InputError(f"{root or dataset} has other classes than the data that {name} was trained on.")

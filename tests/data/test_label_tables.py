@@ -317,7 +317,7 @@ def test_one_hot_columns_are_the_classes(root, unsplit, no, yes):
 def held_out(data):
     """The names of the images that are scored, none of which may be trained on."""
     loaders = data.train_dataloader(), data.val_dataloader()
-    train, val = ({data._source.images.name(at)[-6:] for at in loader.indices} for loader in loaders)
+    train, val = ({data.image_name(at)[-6:] for at in loader.indices} for loader in loaders)
     assert sorted([*train, *val]) == [name for name, _ in ROWS]
     return val
 
