@@ -387,7 +387,12 @@ def _header(rows: list[Row], images: ImageNames, folder: Path) -> Row | None:
     later = [row for row in rows[first:_SAMPLE_ROWS] if row.cells not in [other.cells for other in above]]
     seen = {(at, cell) for row in later for at, cell in enumerate(row.cells) if cell}
     above = [row for row in above if seen.isdisjoint(enumerate(row.cells))] or above
-    return above[-1] if above else None
+    # Nor is a row of units under a header that names the labels.
+    others = [at for at, cell in enumerate(rows[first].cells) if not images.named(cell, folder)]
+    with_label = [
+        row for row in above if any(is_label_name(c) for at, c in enumerate(row.cells) if at in others)
+    ]
+    return (with_label or above)[-1] if above else None
 
 
 def _flagged_split(column: str) -> str | None:

@@ -5,6 +5,7 @@ The folders are the classes unless a table gives other labels. Splits and groups
 
 import os
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -231,7 +232,8 @@ def _check_classes(first: dict[str, Entry]) -> None:
     advice = "If each of these texts is a class of its own, set data.exact_labels to true."
     spellings: dict[str, str] = {}
     for label in sorted(first, key=lambda label: first[label].row.number):
-        if (twin := spellings.setdefault(label.casefold().removesuffix(".0"), label)) != label:
+        plain = re.sub(r"[ _]|\.0?$", "", unicodedata.normalize("NFKC", label).casefold())
+        if (twin := spellings.setdefault(plain, label)) != label:
             raise InputError(f"{first[label].where}: {label!r} is {twin!r} spelt another way. {advice}")
     items = {label: set(re.findall(r"[^\s|;,\[\]'\"][^|;,\[\]'\"]*", label)) for label in first}
     words = {label: set(re.findall(r"[^\s/+&]+", label)) - {"and"} for label in first}

@@ -38,9 +38,10 @@ def register_dataset(name: str, factory: Callable[..., Any]) -> None:
     Args:
         name: What to call it. Letter case, `-` and `_` don't count.
         factory: Gives its torch Datasets. `factory(split)` is called with "train", "val" and "test", and
-            returns None or raises for a split that it lacks. Or it returns all the splits, as a mapping.
-            One that has a parameter named `root` is given `data.root`. An item is an `(image, label)` pair,
-            or a dict as Hugging Face's are; an image is a PIL image, an array, a tensor or a path.
+            returns None for a split that it lacks, or raises as it does for an unknown name. Or it returns
+            all the splits, as a mapping. One that has a parameter named `root` is given `data.root`. An item
+            is an `(image, label)` pair, or a dict as Hugging Face's are; an image is a PIL image, an array,
+            a tensor or a path.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(f"data set name {name!r} may have only letters, digits, '_', '.' and '-'.")

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,13 @@ def read_tables(root: Path, choice: LabelChoice) -> tuple[list[LabelTable], list
     given = {split for table in named for split in table.splits}
     claimed = {path for table in named for found in table.row_images for path in found}
     tables, strangers = [*named], []
+    # Many files in a folder that are named after images are notes on each, such as its boxes.
+    namesakes = Counter(path.parent for path in beside if images.ending_in(path.stem))
     for path in beside:
-        if (split_within(path.stem) or images.split_of(str(path)) or "train") in given:
+        is_note = namesakes[path.parent] > 2 and images.ending_in(path.stem)
+        if is_note or (split_within(path.stem) or images.split_of(str(path)) or "train") in given:
             continue
-        is_sidecar = path.parent != root and images.ending_in(path.stem)  # such as one image's boxes
-        if is_sidecar or (path.name.lower().endswith(_TEXT_SUFFIXES) and not _lists_images(path, images)):
+        if path.name.lower().endswith(_TEXT_SUFFIXES) and not _lists_images(path, images):
             continue
         try:
             start = LabelTable.read(path, images, choice, limit=_FIRST_ROWS)

@@ -226,6 +226,19 @@ def test_a_first_row_whose_image_is_missing_is_no_header(root):
         load(root)
 
 
+def test_a_row_of_units_is_no_header(root):
+    write_table(root / "labels.csv", [("(name)", "(text)"), *ROWS])
+    with pytest.raises(InputError, match=r"row 2: the image '\(name\)' is missing"):
+        load(root)
+
+
+def test_notes_on_single_images_are_no_tables(tmp_path, unsplit):
+    for image in list(as_folders(tmp_path).rglob("*.png")):
+        image.with_suffix(".csv").write_text(f"file,x,y\n{image.name},1,2\n", encoding="utf-16")
+    (tmp_path / "about.txt").write_text('See "00.png" for an example.')
+    assert load(tmp_path).fingerprint == unsplit
+
+
 def test_naming_a_table_settles_which_is_read(root, unsplit):
     (root / "a.csv").write_text(lines("{},{}\n"), encoding="utf-16")
     write_table(root / "b.csv", ROWS)
@@ -279,6 +292,7 @@ def test_a_held_out_label_must_be_a_training_class(root):
     [
         (["cat", "dog", "Cat"], "'Cat' is 'cat' spelt another way"),
         (["0", "1", "1.0"], "'1.0' is '1' spelt another way"),
+        (["cat", "red fox", "red_fox."], "spelt another way"),
         (["spot", "rust", "spot rust"], "several labels"),
         (["none", "mass|nodule", "edema|mass"], "several labels"),
         (["['a']", "['b']", "['a', 'c']"], "several labels"),
