@@ -1,26 +1,28 @@
-"""`--import`: the one way in for users' own `register_*` calls."""
+"""`--import`, the one way in for users' own `register_*` calls, and which code is the user's."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
+import random
 import sys
+import sysconfig
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 from gcu_zoo.errors import InputError
 
+# These are never the user's code, even where they run from a checkout.
+_LIBRARIES = "gcu_zoo", "torch", "torchvision", "timm", "lightning", "numpy"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_HARMLESS = "sys", "logging", "warnings"  # A call into one of these modules is no patch.
 
-@dataclass(frozen=True)
-class _Import:
-    module: str
-    texts: dict[
-        Path, bytes
-    ]  # the files of its own code as they were imported, since they may be edited later
-
-
-_imported: dict[str, _Import] = {}  # by source
+# By source, its modules with their text as it was imported, since the files may be edited later.
+_imported: dict[str, dict[ModuleType, bytes]] = {}
 
 
 def import_user_code(source: str) -> None:
@@ -31,13 +33,13 @@ def import_user_code(source: str) -> None:
         return
     loaded_before = set(sys.modules)
     try:
-        module = _run_file(Path(source)) if is_file else _import_module(source)
+        with _seeded():
+            module = _run_file(Path(source)) if is_file else _import_module(source)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise InputError(f"--import {source}: {type(error).__name__}: {error}{where}") from error
-    texts = {file: file.read_bytes() for file in _own_files(module, loaded_before)}
-    _imported[source] = _Import(module.__name__, texts)
+    _imported[source] = {each: Path(file).read_bytes() for each, file in _own_modules(module, loaded_before)}
 
 
 def import_flags() -> list[str]:
@@ -45,36 +47,101 @@ def import_flags() -> list[str]:
     return [word for source in _imported for word in ("--import", source)]
 
 
-def imported_modules() -> list[str]:
-    return [imported.module for imported in _imported.values()]
-
-
-def imported_text(file: Path) -> bytes | None:
-    return next((imported.texts[file] for imported in _imported.values() if file in imported.texts), None)
-
-
 def files_digest() -> str | None:
-    """A digest of the whole imported files. Runs of version 0.1 are recognised by it, so it never changes."""
-    files = {file: text for imported in _imported.values() for file, text in imported.texts.items()}
+    """A digest of the whole imported files. Older runs are recognised by it, so it never changes."""
+    files = {module.__file__: text for modules in _imported.values() for module, text in modules.items()}
     texts = sorted(text.replace(b"\r\n", b"\n") for text in files.values())
     return hashlib.sha256(b"\0".join(texts)).hexdigest()[:16] if texts else None
 
 
-def _own_files(module: ModuleType, loaded_before: set[str]) -> list[Path]:
-    """The module's file, and those that it loaded from its package and, unless installed, from beside it."""
+def is_own(namespace: Mapping[str, Any]) -> bool:
+    """Whether a module's variables are the user's: given to `--import`, or neither installed nor Python's."""
+    top, spec = str(namespace.get("__name__")).partition(".")[0], namespace.get("__spec__")
+    if top in _LIBRARIES:
+        return False
+    imported = (module.__name__.partition(".")[0] for modules in _imported.values() for module in modules)
+    if top in ("__main__", "__mp_main__") or top in imported:
+        return True
+    # A package may be a bare folder.
+    file = namespace.get("__file__") or next(
+        iter(getattr(spec, "submodule_search_locations", None) or ()), None
+    )
+    if file is None:
+        return top not in sys.modules and top not in sys.stdlib_module_names  # such as code given to exec
+    is_python = file.startswith(_STANDARD_LIBRARY) or file in ("built-in", "frozen")
+    return not (is_python or "site-packages" in file or "dist-packages" in file)
+
+
+def patches() -> Iterator[tuple[str, FunctionType]]:
+    """The imported statements that may change a library for every run, as `nn.ReLU.forward = f` does.
+
+    Each comes with its place, and as a function that is never called but can be fingerprinted.
+    """
+    for module, text in (item for modules in _imported.values() for item in modules.items()):
+        file = Path(str(module.__file__))
+        for statement in _run_on_import(ast.parse(text) if file.suffix == ".py" else ast.Module([], [])):
+            if _is_patch(statement, vars(module)):
+                code = compile(ast.Module([statement], []), "", "exec")
+                yield f"line {statement.lineno} of {file.name}", FunctionType(code, vars(module))
+
+
+def _run_on_import(node: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(node):
+        is_for_scripts = isinstance(child, ast.If) and ast.unparse(child.test) == "__name__ == '__main__'"
+        if not (is_for_scripts or isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)):
+            yield from [child] if isinstance(child, ast.stmt) else []
+            yield from _run_on_import(child)
+
+
+def _is_patch(statement: ast.stmt, namespace: Mapping[str, Any]) -> bool:
+    """Whether it assigns into a module or a class, or calls one for its effect."""
+    match statement:
+        case ast.Expr(ast.Call(target)) if "register_" not in ast.unparse(target) or "hook" in ast.unparse(
+            target
+        ):
+            pass
+        case ast.Assign([ast.Attribute() | ast.Subscript() as target, *_]):
+            pass
+        case _:
+            return False
+    root = next((node.id for node in ast.walk(target) if isinstance(node, ast.Name)), "")
+    value = namespace.get(root)
+    is_its_own_class = isinstance(value, type) and value.__module__ == namespace["__name__"]
+    is_code = isinstance(value, ModuleType | type | FunctionType) and not is_its_own_class
+    return root in ("setattr", "exec") or (is_code and root not in _HARMLESS)
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """What a file draws at random as it is imported, and so its fingerprint, is the same in every process."""
+    import numpy as np
+    import torch
+
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    for seed_with in random.seed, np.random.seed, torch.default_generator.manual_seed:
+        seed_with(0)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])
+
+
+def _own_modules(module: ModuleType, loaded_before: set[str]) -> Iterator[tuple[ModuleType, str]]:
+    """The module, and those that it loaded from its package and, unless installed, from beside it."""
     if not (file := vars(module).get("__file__")):
-        return []
+        return
+    yield module, file
     package = module.__name__.partition(".")[0]
     folder = Path(file).parents[module.__name__.count(".") + hasattr(module, "__path__")]
     installed = folder.name in ("site-packages", "dist-packages")
-    files = [Path(file)]
-    for name in sys.modules.keys() - loaded_before:
+    for name in sorted(sys.modules.keys() - loaded_before):
         top = name.partition(".")[0]
         if top == package or not (installed or top in loaded_before):
             path = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
             if path == folder / f"{top}.py" or path.is_relative_to(folder / top):
-                files.append(path)
-    return files
+                yield sys.modules[name], str(path)
 
 
 def _import_module(name: str) -> ModuleType:

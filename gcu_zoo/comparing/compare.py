@@ -1,26 +1,21 @@
 """`compare`: a verdict on any task, from the user's own training function."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from gcu_zoo.comparing.dispatch import run_trials
-from gcu_zoo.comparing.grid import grid_points, label_of, labelled, plan_trials, seed_list
+from gcu_zoo.comparing.batches import Batches, stored_trials
+from gcu_zoo.comparing.grid import grid_points, label_of, labelled, seed_list
 from gcu_zoo.comparing.trial import Trial
-from gcu_zoo.comparing.versions import activation_version, code_version
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.files import user_path
 from gcu_zoo.report.baselines import plain_name
 from gcu_zoo.report.groups import NATIVE
 from gcu_zoo.report.question import MODES, Request
 from gcu_zoo.report.writing import Report, load_report
-from gcu_zoo.runs.comparison import ComparisonRecord, comparison_folder
+from gcu_zoo.runs.comparison import ComparisonRecord
 from gcu_zoo.runs.setting import CONV
-from gcu_zoo.runs.stored import find_runs
 
 
 def compare(
@@ -42,7 +37,9 @@ def compare(
 ) -> Report:
     """Train with each activation, seed and point of a grid, and say which activation is better.
 
-    A trial that has ended is kept in `out` and never runs again, unless the code that it used has changed.
+    A trial that has ended is kept in `out`. It runs again only if its code, a value that the code uses, or a
+    file or an environment variable that it read has changed. Each trial has its own copies of the variables
+    that `train` uses, so a network built outside `train` starts every trial the same.
 
     Args:
         train: Takes a trial, which has `activation`, `seed`, `params`, `folder` and `log(step, values)`.
@@ -66,7 +63,7 @@ def compare(
         detect: Where two activations aren't distinguishable, the report counts the seeds that would detect
             a difference of this size. By default about 1% of the baseline's mean.
         version: Your own name for the state of `train` and its data. Trials then run again when it changes,
-            and not when the code does.
+            and not when the code or the data does.
 
     Returns:
         The report on all the current trials in `out`. Print it, or let a notebook show it.
@@ -82,9 +79,6 @@ def compare(
     if root.exists() and not root.is_dir():
         raise InputError(f"out must be a folder, and {root} is a file.")
 
-    earlier = ComparisonRecord.read(root) or ComparisonRecord("")
-    digest = str(version) if version is not None else code_version(train)
-    codes = {label: activation_version(activation) for label, activation in named.items()}
     record = ComparisonRecord(
         name=getattr(getattr(train, "func", train), "__name__", type(train).__name__),
         metric=metric,
@@ -93,32 +87,14 @@ def compare(
         select_mode=select_mode,
         bounds=_stored_bounds(bounds),
         detect=detect,
-        task=earlier.aliases.get(digest, digest),
         grid_keys=list(points[0]),
-        activation_codes=earlier.activation_codes | codes,
-        aliases=earlier.aliases,
     )
-    runs = [run for run in find_runs(root) if run.is_trial and comparison_folder(run.folder) == root]
-    kept = [run.setting[CONV] for run in runs if run.setting and not record.why_outdated(run.setting)]
+    kept = [run.setting[CONV] for run in stored_trials(root) if run.setting]
     record.baselines = _baselines(baseline, named, kept)
 
-    with _claimed(root):
-        trials = plan_trials(root, record, named, points, seeds, needed)
-        record.write(root)
-        print(f"Trials: {len(named) * len(points) * len(seeds)}. To run: {len(trials)}.", flush=True)
-        if trials and runs and earlier.task not in ("", record.task) and version is None:
-            print(
-                f"{record.name}, or something that it uses, has changed, so the earlier trials are left out. "
-                f"If the change can't affect them, pass version={earlier.task!r}.",
-                flush=True,
-            )
-        try:
-            run_trials(train, trials, root, needed, jobs)
-        finally:
-            # Trials may change an object that they share, such as a random generator. That is no edit.
-            if trials and version is None and (after := code_version(train)) != record.task:
-                record.aliases[after] = record.task
-                record.write(root)
+    batches = Batches(root, record, named, needed)
+    with batches.open(train, points, jobs, version):
+        batches.run(points, seeds)
         return load_report(root)
 
 
@@ -168,14 +144,3 @@ def _baselines(baseline: Any, named: Mapping[str, Any], kept: Sequence[str]) -> 
             raise unknown_name("baseline", label, {*named, *kept})
         labels.append(label)
     return labels
-
-
-@contextmanager
-def _claimed(root: Path) -> Iterator[None]:
-    root.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(root / ".compare.lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another call of compare is running in {root}.") from None
-    with held:
-        yield

@@ -11,16 +11,17 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+from torch.nn import Module
+from torch.utils.data import DataLoader
 
-from gcu_zoo.code_digest.entries import ACTIVATION_CODE
 from gcu_zoo.comparing.trial import PlannedTrial
-from gcu_zoo.comparing.versions import code_version
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.groups import NATIVE, show
-from gcu_zoo.runs.comparison import PARAMS, TASK, ComparisonRecord, comparison_folder
+from gcu_zoo.runs.comparison import PARAMS, TASK, ComparisonRecord
+from gcu_zoo.runs.fingerprint import Fingerprint
 from gcu_zoo.runs.result import FAILED
-from gcu_zoo.runs.setting import CONV, canonical, identity
-from gcu_zoo.runs.stored import find_runs
+from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, canonical, identity
+from gcu_zoo.runs.stored import Run
 
 MAX_TRIALS = 100_000
 
@@ -85,47 +86,52 @@ def grid_points(grid: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) ->
         isinstance(k, str) for k in points[0]
     ):
         raise InputError("every point of the grid needs the same keys, and they must be strings.")
-    return list({canonical(_stored(point)): point for point in points}.values())
+    distinct: dict[str, dict[str, Any]] = {}
+    for point in points:
+        first = distinct.setdefault(canonical(_stored(point)), point)
+        if any(first[key] is not value for key, value in point.items()):
+            one, other = Fingerprint(first), Fingerprint(point)
+            if one.unknown or one.digest != other.digest:
+                raise InputError(
+                    f"the grid's points {first} and {point} would be stored as one. "
+                    "Give the grid names, and let train look their values up."
+                )
+    return list(distinct.values())
 
 
 def plan_trials(
     root: Path,
+    stored: Sequence[Run],
     record: ComparisonRecord,
     activations: Mapping[str, Any],
     points: Sequence[Mapping[str, Any]],
     seeds: Sequence[int],
     needed: Sequence[str],
-) -> list[PlannedTrial]:
-    """The trials that `root` has no result for. One is recognised by its setting and seed, not its name."""
+) -> tuple[list[Path], list[PlannedTrial]]:
+    """Every trial's folder, and the trials that have no result. One is known by its setting and its seed."""
     _check_count(len(activations) * len(points) * len(seeds))
-    runs = [
-        run.judged_by(needed)
-        for run in find_runs(root)
-        if run.is_trial and comparison_folder(run.folder) == root
-    ]
-    runs.sort(key=lambda run: run.status != FAILED)
+    runs = sorted((run.judged_by(needed) for run in stored), key=lambda run: run.status != FAILED)
     known = {(identity(run.setting or {}), run.seed): run for run in runs}
     entries = [{f"{PARAMS}{key}": _stored(value) for key, value in point.items()} for point in points]
-    new, again = list[PlannedTrial](), list[PlannedTrial]()
+    folders, new, again = list[Path](), list[PlannedTrial](), list[PlannedTrial]()
     # Seed by seed, so that a comparison that is stopped has about as many of each activation.
     for seed, (point, entry), label in product(seeds, zip(points, entries, strict=True), activations):
         setting = {CONV: label, **entry, TASK: record.task, ACTIVATION_CODE: record.activation_codes[label]}
         run = known.get((identity(setting), seed))
+        folders.append(folder := run.folder if run else root / _folder_name(setting, seed))
         if run is None or run.status == FAILED:
-            folder = run.folder if run else root / _folder_name(setting, seed)
             (again if run else new).append(
                 PlannedTrial(label, activations[label], seed, point, setting, folder)
             )
     # One that took the whole process with it last time would otherwise keep the rest from ever running.
-    return new + again
+    return folders, new + again
 
 
 def _values(values: Any) -> list[Any]:
     """A single value stands for a list of one. An array gives plain numbers."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    return (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else [values]
-    )
+    is_single = isinstance(values, str | Mapping | DataLoader | Module) or not isinstance(values, Iterable)
+    return [values] if is_single else list(values)
 
 
 def _check_count(count: int) -> None:
@@ -144,7 +150,7 @@ def _stored(value: Any) -> Any:
         return list(map(_stored, value))
     if isinstance(value, Mapping):
         return {str(key): _stored(item) for key, item in value.items()}
-    return f"{label_of(value)[:40]} {code_version(value)[:6]}"
+    return f"{label_of(value)[:40]} {Fingerprint(value).digest[:8]}"
 
 
 def _folder_name(setting: Mapping[str, Any], seed: int) -> str:

@@ -9,8 +9,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,10 +17,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_csv, write_json, write_text
 from gcu_zoo.hardware import describe_device
+from gcu_zoo.runs.comparison import READ
+from gcu_zoo.runs.fingerprint import Fingerprint
 from gcu_zoo.runs.folder import RunFolder
+from gcu_zoo.runs.reading import UNSEEN, Reading
 from gcu_zoo.runs.result import make_trial_result
+from gcu_zoo.runs.same_start import first_difference, on_copies
 from gcu_zoo.runs.setting import CONV
 
 if TYPE_CHECKING:
@@ -53,7 +57,7 @@ class Trial:
     """What `compare` gives a training function.
 
     Attributes:
-        activation: One of `activations`, as it was given. A module is a fresh copy.
+        activation: One of `activations`, as it was given. An object, such as a module, is a fresh copy.
         label: What the report calls it.
         seed: The random generators of Python, NumPy and torch have just been seeded with it.
         params: One point of the grid. Without a grid it is empty.
@@ -61,8 +65,7 @@ class Trial:
     """
 
     def __init__(self, planned: PlannedTrial, wandb_run: "wandb.Run | None" = None) -> None:
-        self.activation, self.label = _unshared(planned.activation), planned.label
-        self.params = {key: _unshared(value) for key, value in planned.params.items()}
+        self.activation, self.label, self.params = planned.activation, planned.label, dict(planned.params)
         self.seed, self.folder = planned.seed, planned.folder
         self._wandb_run = wandb_run
         self._rows: dict[float, dict[str, float]] = {}
@@ -99,44 +102,86 @@ class Trial:
 
 
 def run_trial(
-    train: Callable[[Trial], Any], planned: PlannedTrial, needed: Sequence[str], group: str
-) -> None:
-    """Leave in the trial's folder its result, or the error that it raised. W&B puts it in `group`."""
-    folder = RunFolder(planned.folder)
+    train: Callable[[Trial], Any],
+    planned: PlannedTrial,
+    needed: Sequence[str],
+    group: str,
+    registered: Sequence[object],
+    is_remote: bool,
+) -> bool:
+    """Leave in the trial's folder its result, or the error that it raised.
+
+    W&B puts it in `group`. `registered` has the user's code that `train` can ask for by name.
+
+    Returns:
+        Whether it left CUDA unusable in this process.
+    """
+    folder, roots = RunFolder(planned.folder), (train, planned.activation, planned.params, registered)
     with _ONE_AT_A_TIME, _wandb_run(planned, group) as wandb_run, _keeping_ctrl_c():
         planned.write_record()
         folder.metrics_file.unlink(missing_ok=True)
-        trial = Trial(planned, wandb_run)
-        for seed_with in random.seed, np.random.seed, torch.manual_seed:
-            seed_with(planned.seed)
-        start = time.perf_counter()
-        try:
-            figures = _figures(train(trial), needed)
-        except (Exception, SystemExit) as error:
-            if _asks_to_stop(error):
-                raise
-            write_text(folder.log_file, traceback.format_exc())
-            message = " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
-            planned.write_record(f"{message} (see its {folder.log_file.name})")
+        found = Fingerprint(*roots, quick=True)
+        with on_copies(found) as copy:
+            own = replace(planned, activation=copy(planned.activation), params=copy(planned.params))
+            trial, start = Trial(own, wandb_run), time.perf_counter()
+            try:
+                figures, read = _trained(copy(train), trial, needed, found.strings)
+            except (Exception, SystemExit) as error:
+                if _asks_to_stop(error):
+                    raise
+                write_text(folder.log_file, traceback.format_exc())
+                message = " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
+                planned.write_record(f"{message} (see its {folder.log_file.name})")
+                if wandb_run:
+                    wandb_run.finish(1)
+                if "CUDA error" in str(error) or cuda_is_broken():
+                    return True
+                figures = None
+            finally:
+                seconds = time.perf_counter() - start
+                trial._write_curves()
+        if changed := first_difference(found, Fingerprint(*roots, quick=True)):
+            planned.write_record(f"it changed {changed}, which the trials share")
+            raise InputError(
+                f"train changes {changed}, which compare can't copy for each trial, so the trials would not "
+                "start from the same state. Make it or copy it inside train."
+            )
+        if figures is not None:
+            device = describe_device(torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
+            read = {f"{UNSEEN} the files of another machine": None} if is_remote else read
+            record = {"setting": planned.setting, "seed": planned.seed, READ: read}
+            write_json(folder.result_file, make_trial_result(record, figures, needed, seconds, device))
             if wandb_run:
-                wandb_run.finish(1)
-            return
-        finally:
-            seconds = time.perf_counter() - start
-            trial._write_curves()
-        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        record = {"setting": planned.setting, "seed": planned.seed}
-        write_json(
-            folder.result_file, make_trial_result(record, figures, needed, seconds, describe_device(device))
-        )
-        if wandb_run:
-            with suppress(Exception):  # The training function may have finished the run itself.
-                wandb_run.summary.update(figures)
+                with suppress(Exception):  # The training function may have finished the run itself.
+                    wandb_run.summary.update(figures)
+    return False
 
 
-def _unshared(value: Any) -> Any:
-    """A copy of what one trial could change for the next, such as a module's learnt parameters."""
-    return deepcopy(value) if isinstance(value, torch.nn.Module | list | dict | set) else value
+def cuda_is_broken() -> bool:
+    """After a device-side assert, every CUDA call of the process fails."""
+    try:
+        _wait_for_cuda()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _wait_for_cuda() -> None:
+    for device in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        if torch.cuda.memory_reserved(device):  # Waiting for an unused GPU would take some of its memory.
+            torch.cuda.synchronize(device)
+
+
+def _trained(
+    train: Callable[[Trial], Any], trial: Trial, needed: Sequence[str], strings: set[str]
+) -> tuple[dict[str, float], dict[str, str | None]]:
+    """Its figures, and what it read."""
+    for seed_with in random.seed, np.random.seed, torch.manual_seed:
+        seed_with(trial.seed)
+    with Reading(strings, ignored=trial.folder) as reading:
+        returned = train(trial)
+    _wait_for_cuda()  # CUDA reports an assert only at a later call, which must not be another trial's.
+    return _figures(returned, needed), reading.read
 
 
 def _figures(returned: object, needed: Sequence[str]) -> dict[str, float]:

@@ -14,8 +14,10 @@ from typing import Any
 
 import cloudpickle
 
-from gcu_zoo.comparing.trial import PlannedTrial, Trial, run_trial
+from gcu_zoo.comparing.trial import PlannedTrial, Trial, cuda_is_broken, run_trial
+from gcu_zoo.compat import joblib_internals
 from gcu_zoo.errors import InputError
+from gcu_zoo.runs.same_start import set_torch_settings, torch_settings
 
 MAX_RETURNED_BYTES = 256 * 2**20
 # The key is left out: a worker on another machine logs in by itself.
@@ -24,7 +26,9 @@ _WANDB_VARIABLES = "WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY", "WANDB_RUN_GRO
 _REGISTRIES = {
     "gcu_zoo.activations.registry": ("_ACTIVATIONS", "registered_source"),
     "gcu_zoo.models.registry": ("_MODELS", "registered_factory"),
+    "gcu_zoo.data.registry": ("_FACTORIES", "dataset_factory"),
 }
+_broken_in: set[Path] = set()  # the markers of the calls in which a trial broke CUDA in this process
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Returned:
     files: dict[str, bytes] | None = None
     note: str = ""
     lost_to: BaseException | None = None  # what became of its worker, if that died
+    has_run: bool = True  # False where an earlier trial had broken CUDA in its process
 
 
 @dataclass(frozen=True)
@@ -44,48 +49,82 @@ class Worker:
     marker: Path  # A worker that sees this file shares the caller's disk.
     registered: dict[str, dict[str, Any]]
     environment: dict[str, str]
+    torch_settings: list[Any]
+    caller: int  # the id of the caller's process
+    is_on_a_cluster: bool
 
     def __call__(self, planned: PlannedTrial) -> Returned:
+        if self.is_broken():
+            if self.is_on_a_cluster and os.getpid() != self.caller:
+                os._exit(1)  # The cluster starts another worker, and runs the trial again.
+            return Returned(planned.folder, has_run=False)
         os.environ.update(self.environment)
+        set_torch_settings(self.torch_settings)
         # A worker may have served an earlier call, whose entries `register_activation` would not overwrite.
         for module, entries in self.registered.items():
             getattr(import_module(module), _REGISTRIES[module][0]).update(entries)
-        group = self.marker.parent.name
-        if self.marker.exists():
-            run_trial(self.train, planned, self.needed, group)
-            return Returned(planned.folder)
-        scratch = Path(tempfile.mkdtemp(prefix="gcu-zoo-")) / planned.folder.name
-        run_trial(self.train, replace(planned, folder=scratch), self.needed, group)
-        return _sent_back(scratch, planned.folder)
+        is_remote, here = not self.marker.exists(), planned
+        if is_remote:
+            here = replace(planned, folder=Path(tempfile.mkdtemp(prefix="gcu-zoo-")) / planned.folder.name)
+        if run_trial(self.train, here, self.needed, self.marker.parent.name, own_entries(), is_remote):
+            _broken_in.add(self.marker)
+        return _sent_back(here.folder, planned.folder) if is_remote else Returned(planned.folder)
+
+    def is_broken(self) -> bool:
+        """Whether CUDA is, in the process that asks."""
+        return self.marker in _broken_in or cuda_is_broken()
 
 
-@contextmanager
-def worker_for(train: Callable[[Trial], Any], needed: Sequence[str], root: Path) -> Iterator[Worker]:
+def own_entries() -> list[object]:
+    """The user's architectures and data sets, any of which a training function may ask for by name."""
+    tables = [entries for module, entries in _registered().items() if "activations" not in module]
+    return [entry for entries in tables for _, entry in sorted(entries.items())]
+
+
+def _registered() -> dict[str, dict[str, Any]]:
     registered = {}
     for name, (table, users_entry) in _REGISTRIES.items():
         if module := sys.modules.get(name):  # Nothing is registered in a module that was never imported.
             entries = getattr(module, table).items()
             if own := {key: entry for key, entry in entries if getattr(module, users_entry)(key)}:
                 registered[name] = own
+    return registered
+
+
+@contextmanager
+def worker_for(train: Callable[[Trial], Any], needed: Sequence[str], root: Path) -> Iterator[Worker]:
     environment = {name: os.environ[name] for name in _WANDB_VARIABLES if name in os.environ}
     for left_by_a_kill in root.glob(".caller-*"):
         left_by_a_kill.unlink()
     marker = root / f".caller-{uuid.uuid4().hex}"
     marker.touch()
     try:
-        yield Worker(train, needed, marker, registered, environment)
+        facts = environment, torch_settings(), os.getpid(), joblib_internals.is_a_cluster()
+        yield Worker(train, needed, marker, _registered(), *facts)
     finally:
         marker.unlink(missing_ok=True)
 
 
-def packed(worker: Worker, trials: Sequence[PlannedTrial]) -> bytes:
+@dataclass(frozen=True)
+class PackedWorker:
+    """A worker that was pickled while its tensors could still be read. Unpickled, it is that worker."""
+
+    content: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (self.content,)
+
+
+def packed(worker: Worker | PackedWorker, trials: Sequence[PlannedTrial]) -> bytes:
     """The pickling is done here, because joblib's Dask backend would wait for ever where it fails."""
     try:
         return cloudpickle.dumps((worker, trials))
     except Exception as error:
+        remedy = "Create it inside train, or use jobs=1."
+        if isinstance(worker, PackedWorker) or worker.is_broken():
+            remedy = "A CUDA error has left this process unable to train, so call compare in a new one."
         raise InputError(
-            f"train or an activation uses something that can't be sent to a worker ({error}). "
-            "Create it inside train, or use jobs=1."
+            f"train or an activation uses something that can't be sent to a worker ({error}). {remedy}"
         ) from error
 
 

@@ -6,12 +6,22 @@ from contextlib import contextmanager
 from typing import Any
 
 from joblib import effective_n_jobs
-from joblib.externals.loky import get_reusable_executor
+from joblib.externals.loky import ProcessPoolExecutor, get_reusable_executor
 from joblib.parallel import LokyBackend, get_active_backend
 
 
 def uses_other_processes(jobs: int) -> bool:
     return effective_n_jobs(jobs) > 1 and not getattr(get_active_backend()[0], "supports_sharedmem", False)
+
+
+def is_a_cluster() -> bool:
+    """Whether the workers are another program's, which the caller can't start again."""
+    return not isinstance(get_active_backend()[0], LokyBackend)
+
+
+def one_new_process() -> ProcessPoolExecutor:
+    """Unlike multiprocessing's, it doesn't run the caller's script again."""
+    return ProcessPoolExecutor(1)
 
 
 def returns_results_as_they_come() -> bool:
@@ -20,7 +30,7 @@ def returns_results_as_they_come() -> bool:
 
 def stop_workers(jobs: int) -> None:
     """End joblib's own worker processes, which it would keep for a later call. A cluster's are left alone."""
-    if isinstance(get_active_backend()[0], LokyBackend) and effective_n_jobs(jobs) > 1:
+    if not is_a_cluster() and effective_n_jobs(jobs) > 1:
         get_reusable_executor(reuse=True).shutdown(kill_workers=True)
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import check_format, read_json, write_json
 from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, Setting
+from gcu_zoo.runs.upgrade import upgraded_comparison
 
 COMPARISON_FILE = "comparison.json"
 # A trial's setting has the activation's label under CONV, its version under ACTIVATION_CODE, and these.
 TASK = "task"  # the version of the training function
 PARAMS = "params."  # starts the entry of each key of the grid
+READ = "read"  # in a trial's result: the files and the variables that it read, each with its digest
 
 
 @dataclass
@@ -26,14 +28,14 @@ class ComparisonRecord:
     task: str = ""
     grid_keys: list[str] = field(default_factory=list)
     activation_codes: dict[str, str | None] = field(default_factory=dict)
-    # The digests that the training function had after its trials, each with the version that it means.
-    aliases: dict[str, str] = field(default_factory=dict)
+    # The digest of each variable that the training function uses. They serve only to say what has changed.
+    variables: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> "ComparisonRecord | None":
         if not (file := folder / COMPARISON_FILE).exists():
             return None
-        content = read_json(file)
+        content = upgraded_comparison(read_json(file))
         check_format(content.get("format"), file)
         if missing := [item.name for item in fields(cls) if item.name not in content]:
             raise InputError(f"{file} is damaged: it has no {missing[0]}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import FORMAT
-from gcu_zoo.runs.comparison import TASK
+from gcu_zoo.runs.comparison import READ, TASK
 from gcu_zoo.runs.setting import PRECISION, USER_CODE, value_of
 
 FINISHED, DIVERGED = "finished", "diverged"
@@ -76,6 +76,7 @@ def make_trial_result(
         "metrics": metrics,
         "train_seconds": round(seconds, 3),
         "setting": record["setting"],
+        READ: record[READ],
         "hardware": hardware,
         "versions": _versions("gcu-zoo", "torch"),
     }
@@ -89,6 +90,8 @@ def check_result(result: Mapping[str, Any], path: Path) -> None:
         metrics = result.get("metrics")
         if not isinstance(metrics, dict) or not all(v is None or _is_number(v) for v in metrics.values()):
             raise InputError(f"{path} is damaged: its metrics are {metrics!r}.")
+        if not isinstance(result.get(READ, {}), dict):
+            raise InputError(f"{path} is damaged: it has no list of what the trial read.")
         required = ["train_seconds"]
     else:
         required = list(_REQUIRED) if result["status"] == FINISHED else []

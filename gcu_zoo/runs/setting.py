@@ -71,6 +71,7 @@ INDIRECT_KEYS = {
     "data.file_column": ["data.fingerprint"],
     "data.label_column": ["data.fingerprint"],
     "data.split_column": ["data.fingerprint"],
+    "data.exact_labels": ["data.fingerprint"],
     "data.group_column": ["data.fingerprint"],
     "data.batch_size": [GLOBAL_BATCH, NORM_BATCH],
     "trainer.devices": [GLOBAL_BATCH, NORM_BATCH],

@@ -73,6 +73,11 @@ def _has_batch_norm(checkpoint_file: Path) -> bool | None:
     return None
 
 
+def upgraded_comparison(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a comparison.json, with the fields that those of version 0.2 lack."""
+    return {"variables": {}, **content}
+
+
 def classes_in_confusion_table(file: Path) -> int | None:
     """For the results of version 0.1, which have no `classes_scored`."""
     with suppress(OSError, ValueError, csv.Error), file.open(encoding="utf-8") as table:

@@ -14,18 +14,28 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from gcu_zoo.code_digest.digest import imports_patch_things
-from gcu_zoo.code_digest.entries import USER_CODE
 from gcu_zoo.errors import InputError
 from gcu_zoo.flags import as_flags
 from gcu_zoo.report.groups import NATIVE, short_names, show
-from gcu_zoo.runs.setting import CONV, DENSE, PRECISION, Setting, canonical, differing_keys, identity
-from gcu_zoo.runs.stored import Run, find_runs, read_run
+from gcu_zoo.runs.same_start import set_environment
+from gcu_zoo.runs.setting import (
+    ACTIVATION_CODE,
+    CODE,
+    CONV,
+    DENSE,
+    PRECISION,
+    USER_CODE,
+    Setting,
+    canonical,
+    differing_keys,
+    identity,
+)
+from gcu_zoo.runs.stored import Run, find_runs
+from gcu_zoo.sweep.forking import CAN_FORK
 from gcu_zoo.sweep.jobs import Job, core_ids, gpu_ids, share_out, without_ranks
 from gcu_zoo.sweep.sweep_file import SEED, Sweep, leaves, read_sweep
-from gcu_zoo.sweep.trial import Trial
-from gcu_zoo.sweep.trial_server import CAN_FORK
-from gcu_zoo.user_code import import_flags, import_user_code
+from gcu_zoo.sweep.trial import SweepTrial
+from gcu_zoo.user_code import import_flags, import_user_code, patches
 
 if TYPE_CHECKING:
     from gcu_zoo.training.config.description import RunDescription
@@ -36,7 +46,7 @@ _MATCH = "model.match"
 
 @dataclass
 class Plan:
-    trials: list[Trial]
+    trials: list[SweepTrial]
     jobs: list[Job]
     environment: dict[str, str]
     notes: list[str]
@@ -70,14 +80,15 @@ def plan_sweep(file: Path, flags: Sequence[str], out: Path, jobs: int, seeds: in
 @contextmanager
 def _using(environment: Mapping[str, str]) -> Iterator[None]:
     """The check has to see what the trials will: under srun, it would count the job's tasks as ranks."""
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name not in environment}
+    own = dict(os.environ)
+    set_environment(dict(environment))
     try:
         yield
     finally:
-        os.environ.update(hidden)
+        set_environment(own)
 
 
-def _check(sweep: Sweep, runs: Sequence[Run], notes: list[str]) -> tuple[list[Trial], list[_Needs]]:
+def _check(sweep: Sweep, runs: Sequence[Run], notes: list[str]) -> tuple[list[SweepTrial], list[_Needs]]:
     from gcu_zoo.training.config.parsing import describe_run
     from gcu_zoo.training.preflight import check_settings
 
@@ -86,10 +97,10 @@ def _check(sweep: Sweep, runs: Sequence[Run], notes: list[str]) -> tuple[list[Tr
         precisions[_subject(setting)].add(setting.get(PRECISION))
     records: dict[str, dict[str, Any]] = {}
     needs: dict[str, _Needs] = {}
-    trials: dict[tuple[str, int], Trial] = {}
+    trials: dict[tuple[str, int], SweepTrial] = {}
     # A patch has to be in place before the libraries load, as it is in a `fit` on its own.
-    if patches := imports_patch_things():
-        notes.append(f"Each trial loads the libraries anew, because {patches} may change them.")
+    if patch := next((place for place, _ in patches()), None):
+        notes.append(f"Each trial loads the libraries anew, because {patch} may change them.")
     for point in tqdm(sweep.points, desc="Checking the settings", unit="trial", disable=None, leave=False):
         args = [*sweep.words, *as_flags(point)]
         # The seed has no bearing on the setting, so one check serves all seeds.
@@ -113,9 +124,9 @@ def _check(sweep: Sweep, runs: Sequence[Run], notes: list[str]) -> tuple[list[Tr
             notes.append(f"Left out, as it repeats another trial's setting and seed: {join(as_flags(point))}")
         else:
             # Lightning starts the other ranks by repeating the command line, which a fork doesn't have.
-            forks = CAN_FORK and not patches and needs[key].ranks == 1
+            forks = CAN_FORK and not patch and needs[key].ranks == 1
             user_code = records[key].get(USER_CODE, {})
-            trials[identity(setting), seed] = Trial(
+            trials[identity(setting), seed] = SweepTrial(
                 Path(), [*args, *import_flags()], setting, seed, user_code=user_code, forks=forks
             )
     return list(trials.values()), list(needs.values())
@@ -137,33 +148,40 @@ def _needs(run: "RunDescription") -> _Needs:
     return _Needs(ranks, gpus, gpus > 0 and devices.indices != list(range(ranks)), run.automatic_precision)
 
 
-def _place(trials: Sequence[Trial], sweep: Sweep, runs: Sequence[Run], out: Path, notes: list[str]) -> None:
+def _place(
+    trials: Sequence[SweepTrial], sweep: Sweep, runs: Sequence[Run], out: Path, notes: list[str]
+) -> None:
     """A run is recognised by its setting and seed, not its name, so grids can grow and folders move."""
-    known: dict[tuple[str, int | None], Run] = {}
+    known = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.status == "failed"):
-        known.setdefault((identity(run.setting or {}), run.seed), run)
+        known[_without_code(run.setting or {}), run.seed].append(run)
+    others = {(identity(run.setting or {}), run.seed) for run in runs}
     taken = {run.folder for run in runs}
     differing = differing_keys(trial.setting for trial in trials)
     swept = {name for point in sweep.points for name, _ in leaves(point)}
     for trial in trials:
-        found = [known.pop(key) for text in trial.identities if (key := (text, trial.seed)) in known]
-        if ended := next((run for run in found if run.status != "failed"), None):
-            trial.folder = ended.folder
-            trial.take_outcome(ended)
-        # `fit` goes by the setting as it is stored, which `find_runs` may have brought up to date.
-        elif begun := next((run for run in found if trial.is_same_as(read_run(run.folder))), None):
-            trial.folder = begun.folder
+        found = list(filter(trial.is_same_as, known[_without_code(trial.setting), trial.seed]))
+        others -= {(identity(run.setting or {}), run.seed) for run in found}
+        if found:
+            trial.folder = found[0].folder
+            if found[0].status != "failed":
+                trial.take_outcome(found[0])
         else:
             name = _folder_name(trial, [key for key in differing if key in swept])
             paths = (out / (name if number == 1 else f"{name}-{number}") for number in count(1))
             trial.folder = next(path for path in paths if path not in taken)
-    if known:
+    if others:
         notes.append(
-            f"Runs in {out} that are not in this grid: {len(known)}. They stay, and `report` shows them."
+            f"Runs in {out} that are not in this grid: {len(others)}. They stay, and `report` shows them."
         )
 
 
-def _folder_name(trial: Trial, keys: Sequence[str]) -> str:
+def _without_code(setting: Setting) -> str:
+    """The runs of earlier releases have other digests for the same code."""
+    return identity({**setting, CODE: None, ACTIVATION_CODE: None})
+
+
+def _folder_name(trial: SweepTrial, keys: Sequence[str]) -> str:
     setting = trial.setting
     named = [key for key in keys if key not in (CONV, DENSE, _MATCH) and setting.get(key) is not None]
     words = [setting[CONV] if setting[DENSE] == NATIVE else f"{setting[CONV]}-{setting[DENSE]}"]
@@ -174,7 +192,7 @@ def _folder_name(trial: Trial, keys: Sequence[str]) -> str:
     return f"{readable[:80]}_seed{trial.seed}_{digest}"
 
 
-def _jobs(asked: int, trials: Sequence[Trial], needs: Sequence[_Needs], notes: list[str]) -> list[Job]:
+def _jobs(asked: int, trials: Sequence[SweepTrial], needs: Sequence[_Needs], notes: list[str]) -> list[Job]:
     jobs = max(1, min(asked, sum(trial.status == "waiting" for trial in trials)))
     ranks, gpus, cores = max(n.ranks for n in needs), max(n.gpus for n in needs), core_ids()
     if any(n.names_its_gpus for n in needs):

@@ -8,35 +8,36 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import IO
 
 from filelock import FileLock, Timeout
 
 from gcu_zoo.files import write_json
 from gcu_zoo.runs.folder import RunFolder
+from gcu_zoo.sweep.display import Display
+from gcu_zoo.sweep.forking import ForkedFit
 from gcu_zoo.sweep.jobs import Job
-from gcu_zoo.sweep.progress import Progress
-from gcu_zoo.sweep.trial import Trial
-from gcu_zoo.sweep.trial_server import STOP_SIGNALS, ForkedTrial, TrialServer
+from gcu_zoo.sweep.trial import SweepTrial
 
 POLL_SECONDS, STOP_SECONDS = 0.1, 30
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @dataclass
 class _Attempt:
-    trial: Trial
+    trial: SweepTrial
     claim: FileLock  # keeps another sweep of the same folder away from this trial
-    process: subprocess.Popen[bytes] | ForkedTrial | None = None
+    process: subprocess.Popen[bytes] | ForkedFit | None = None
     log_start: int = 0
     waited: bool = False
 
 
 class Runner:
-    def __init__(self, trials: Sequence[Trial], jobs: Sequence[Job], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, trials: Sequence[SweepTrial], jobs: Sequence[Job], environment: Mapping[str, str]
+    ) -> None:
         self.trials, self.jobs, self.environment = trials, jobs, environment
         self.queue = [trial for trial in trials if trial.status == "waiting"]
         self.active: dict[int, _Attempt] = {}
-        self.servers: dict[int, TrialServer] = {}
         self.signals: list[int] = []
 
     def run(self) -> int | None:
@@ -46,7 +47,7 @@ class Runner:
                 if (before := signal.getsignal(number)) != signal.SIG_IGN:  # nohup stays in force
                     signal.signal(number, lambda received, _: self.signals.append(received))
                     stack.callback(signal.signal, number, before)
-            self.progress = stack.enter_context(closing(Progress(self.trials, len(self.jobs))))
+            self.display = stack.enter_context(closing(Display(self.trials, len(self.jobs))))
             stack.callback(self._stop_all)
             # The jobs that orphans still use come first, so that no new trial lands on their GPUs.
             self.queue.sort(
@@ -73,19 +74,17 @@ class Runner:
 
     def _advance(self, job: int, attempt: _Attempt) -> None:
         trial, process = attempt.trial, attempt.process
-        running = process is not None and process.poll() is None
+        code = process.poll() if process else None
         if process or attempt.waited:
-            self.progress.show_epoch(job, trial)
-        if running or self.signals:
+            self.display.show_epoch(job, trial)
+        if (process and code is None) or self.signals:
             return
         # The lock is tested before the result, because a run writes its result and then lets go.
         busy = RunFolder(trial.folder).is_busy()
         if trial.read_outcome():
             self._end(job)
-        elif process and not (
-            process.returncode == 2 and "another process is training" in _last_line(attempt)
-        ):
-            trial.status, trial.note = "failed", _failure(process.returncode or 0, _last_line(attempt))
+        elif code is not None and not (code == 2 and "another process is training" in _last_line(attempt)):
+            trial.status, trial.note = "failed", _failure(code, _last_line(attempt))
             self._end(job)
         elif busy:
             attempt.process = None
@@ -106,26 +105,25 @@ class Runner:
         with RunFolder(trial.folder).log_file.open("ab", buffering=0) as log:
             log.write(os.fsencode(f"$ gcu-zoo {shlex.join(trial.arguments)}\n"))
             attempt.log_start = log.tell()
-            attempt.process = self._launch(job, trial, log)
-
-    def _launch(self, job: int, trial: Trial, log: IO[bytes]) -> subprocess.Popen[bytes] | ForkedTrial:
-        environment = self.jobs[job].environment(self.environment)
-        if not trial.forks:
-            process = subprocess.Popen(
-                trial.command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
-            self.jobs[job].confine(process.pid)
-            return process
-        # Each job has its own server, because torch reads the thread count as it is imported.
-        if job not in self.servers or self.servers[job].process.poll() is not None:
-            self.servers[job] = TrialServer(environment, log)
-            self.jobs[job].confine(self.servers[job].process.pid)
-        return self.servers[job].start(trial.arguments, RunFolder(trial.folder).log_file)
+            environment = self.jobs[job].environment(self.environment)
+            try:
+                attempt.process = (
+                    ForkedFit(trial.arguments, environment, RunFolder(trial.folder).log_file)
+                    if trial.forks
+                    else subprocess.Popen(
+                        trial.command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                    )
+                )
+            except (EOFError, OSError):
+                if not self.signals:  # A signal that comes while the fork server starts ends that too.
+                    raise
+            else:
+                self.jobs[job].confine(attempt.process.pid)
 
     def _end(self, job: int) -> None:
         attempt = self.active.pop(job)
         attempt.claim.release()
-        self.progress.show_end(job, attempt.trial)
+        self.display.show_end(job, attempt.trial)
 
     def _stop_all(self) -> None:
         processes = [attempt.process for attempt in self.active.values() if attempt.process]
@@ -143,11 +141,9 @@ class Runner:
             process.wait()
         for attempt in self.active.values():
             attempt.claim.release()
-        for server in self.servers.values():
-            server.close()
 
     def _say(self, line: str) -> None:
-        self.progress.say(line)
+        self.display.say(line)
 
 
 def _last_line(attempt: _Attempt) -> str:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gcu_zoo.code_digest.entries import as_released
 from gcu_zoo.runs.folder import RunFolder
-from gcu_zoo.runs.setting import Setting, identity
+from gcu_zoo.runs.setting import USER_CODE, Setting, identity
 from gcu_zoo.runs.stored import Run, read_run
+from gcu_zoo.runs.upgrade import with_code_of
 
 _LONGEST_ROW = 100_000  # in bytes, of metrics.csv
 
 
 @dataclass(eq=False)
-class Trial:
+class SweepTrial:
     folder: Path
     args: list[str]  # for `fit`
     setting: Setting
@@ -34,13 +34,11 @@ class Trial:
     def command(self) -> list[str]:
         return [sys.executable, "-m", "gcu_zoo", *self.arguments]
 
-    @property
-    def identities(self) -> list[str]:
-        """Those of its setting, as it is written now and as version 0.1 wrote it."""
-        return [identity(self.setting), identity(as_released(self.setting, self.user_code))]
-
     def is_same_as(self, run: Run | None) -> bool:
-        return run is not None and run.seed == self.seed and identity(run.setting or {}) in self.identities
+        if run is None or run.setting is None or run.seed != self.seed:
+            return False
+        own = {"setting": self.setting, USER_CODE: self.user_code}
+        return identity(with_code_of(run.record, [own])) == identity(self.setting)
 
     def read_outcome(self) -> bool:
         """Take the status from the folder, if the run there has ended."""

@@ -16,6 +16,7 @@ from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.network import activation_choice
+from gcu_zoo.training.run_code import OwnCode
 from gcu_zoo.training.starting_weights import load_state, trained_classes, warn_of_other_activations
 from gcu_zoo.training.trainer import ZooTrainer, build_trainer
 
@@ -31,12 +32,17 @@ class Assembly:
     data: ImageData
     model: Classifier
     trainer: ZooTrainer
+    code: OwnCode
 
 
-def assemble(run: RunDescription, make_data: Callable[..., ImageData] = ImageData) -> Assembly:
+def assemble(
+    run: RunDescription, make_data: Callable[..., ImageData] = ImageData, code: OwnCode | None = None
+) -> Assembly:
+    code = code or OwnCode(run)
     seed_everything(run.seed, workers=True, verbose=False)
     data = make_data(**run.config["data"])
-    return Assembly(data, _build_model(run, data), build_trainer(run))
+    with code.watched():
+        return Assembly(data, _build_model(run, data), build_trainer(run), code)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from gcu_zoo.code_digest.entries import ACTIVATION_CODE
 from gcu_zoo.convert.conversion import Conversion
 from gcu_zoo.convert.distillation import distillation_lr
 from gcu_zoo.data.framing import parse_pixel_range
@@ -18,6 +17,7 @@ from gcu_zoo.files import user_path
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import create_model, model_name
 from gcu_zoo.runs.result import DIVERGED
+from gcu_zoo.runs.setting import ACTIVATION_CODE
 from gcu_zoo.training.assembly import assemble, quiet_lightning
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.fit import describe_fit, fit_described

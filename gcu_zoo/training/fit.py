@@ -87,7 +87,8 @@ def _fit(run: RunDescription, heard: RunWarnings) -> dict[str, Any]:
         with explained_failures():
             trainer.fit(built.model, datamodule=built.data)
         return {}
-    with interruptible(trainer, partial(resume_hint, plan.folder)), ranks_fail_together(trainer):
+    hint = partial(resume_hint, plan.folder)
+    with interruptible(trainer, hint), ranks_fail_together(trainer), built.code.running():
         result = plan.result or _run(run, built, plan, heard)
     if trainer.is_global_zero:
         _conclude(plan, result, run.config["publish_to"])

@@ -23,6 +23,7 @@ from gcu_zoo.training.config.parsing import describe_run
 from gcu_zoo.training.datamodule import ImageData
 from gcu_zoo.training.freezing import require_backbone_epochs
 from gcu_zoo.training.network import UNTOUCHED, activation_choice, create_network, has_batch_norm
+from gcu_zoo.training.run_code import OwnCode
 from gcu_zoo.training.run_plan import RunPlan, plan_run
 from gcu_zoo.training.setting import run_setting
 from gcu_zoo.wandb_start import check_wandb_mode
@@ -36,8 +37,9 @@ _GRADIENT_IMAGES = 8
 def check_settings(run: RunDescription | Sequence[str]) -> RunPlan:
     """What `fit` would do with a description or its arguments, or its InputError. Writes nothing."""
     run = run if isinstance(run, RunDescription) else describe_run("fit", run)
-    with cpu_by_default(), quiet_lightning():
-        return checked_plan(run, assemble(run, _remembered_data))
+    code = OwnCode(run)
+    with cpu_by_default(), quiet_lightning(), code.on_copies():
+        return checked_plan(run, assemble(run, _remembered_data, code))
 
 
 def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
@@ -59,7 +61,8 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
             callback.chosen_layers(model)
         if isinstance(callback, FeatureMaps) and isinstance(callback.layers, list):
             callback.capture(model, data.sample_batch("val", 1)[0])
-    plan = plan_run(run, run_setting(run, built), has_batch_norm(model.network))
+    parameters = sum(parameter.numel() for parameter in model.network.parameters())
+    plan = plan_run(run, run_setting(run, built), has_batch_norm(model.network), parameters)
     if plan.is_new:
         require_backbone_epochs(model.hparams["freeze_epochs"], _planned_epochs(built))
     # It adds an epoch for batch norm that would count as trained, and resumes with other rates.

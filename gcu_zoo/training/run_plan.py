@@ -8,25 +8,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gcu_zoo.code_digest.entries import ACTIVATION_CODE, CODE, USER_CODE, as_released, is_released
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 from gcu_zoo.runs.checkpoint import Checkpoint
 from gcu_zoo.runs.folder import RunFolder
-from gcu_zoo.runs.setting import CONV, EPOCHS, GLOBAL_BATCH, HISTORY, Setting, differences, keys_that_decide
+from gcu_zoo.runs.setting import (
+    ACTIVATION_CODE,
+    CODE,
+    CONV,
+    EPOCHS,
+    GLOBAL_BATCH,
+    HISTORY,
+    USER_CODE,
+    Setting,
+    differences,
+    keys_that_decide,
+)
+from gcu_zoo.runs.upgrade import as_started
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.inherited import home_of
 from gcu_zoo.training.network import activation_choice
 from gcu_zoo.training.run_code import user_code_record
 from gcu_zoo.training.trainer import RUNS_FOLDER
-from gcu_zoo.user_code import files_digest
 
 Record = Mapping[str, Any]  # a run's id, seed and setting; empty where they are unknown
 Changes = dict[str, tuple[Any, Any]]
 
 # What can change though no flag asked for it: the keys that would have asked, and what to do.
 _UNASKED = {
-    CODE: ((), "Give --import the code that the run had"),
+    CODE: ((), "Give --import the code that the run had, with the files and variables that it read"),
     ACTIVATION_CODE: ((), "Give --import the activation as the run had it"),
     "data.fingerprint": (
         ("data.dataset", "data.val_fraction", "data.split_seed", *keys_that_decide("data.fingerprint")),
@@ -47,42 +57,32 @@ class RunPlan:
     result: dict[str, Any] | None = None  # where the run has already ended
 
 
-def plan_run(run: RunDescription, setting: Setting, has_batch_norm: bool) -> RunPlan:
+def plan_run(run: RunDescription, setting: Setting, has_batch_norm: bool, parameters: int) -> RunPlan:
     """Reads only, so that every rank can call it."""
     folder, checkpoint = run.folder, run.checkpoint
-    resuming = (
-        folder and run.config["resume"] and (folder.record(has_batch_norm) or folder.result(has_batch_norm))
-    )
-    if folder and resuming:
-        return _continued(run, folder, resuming, setting, has_batch_norm)
+    now: dict[str, Any] = {"seed": run.seed, "setting": setting}
+    if user_code := user_code_record(setting, parameters):
+        now[USER_CODE] = user_code
+    if folder and run.config["resume"]:
+        result = folder.result(has_batch_norm)
+        if started := (result or {}) | (folder.record(has_batch_norm) or {}):
+            return _continued(run, folder, started, now, result)
     if checkpoint:
-        started = checkpoint.record(has_batch_norm)
-        changes = _changes(run, started, setting)
-        home = home_of(checkpoint)
+        started, home = checkpoint.record(has_batch_norm), home_of(checkpoint)
+        if started and home and USER_CODE in (at_home := home.record(has_batch_norm) or {}):
+            started[USER_CODE] = at_home[USER_CODE]
+        changes = _changes(started, as_started(started, now, trains_on=True))
         if home and (folder.path.resolve() == home.path if folder else not _blocking(changes)):
-            return _continued(run, home, started, setting, has_batch_norm)
+            return _continued(run, home, started, now, home.result(has_batch_norm))
         if setting[EPOCHS] not in (None, -1) and setting[EPOCHS] <= (epochs := checkpoint.about["epoch"] + 1):
             raise InputError(f"{checkpoint.path} has had {epochs} epochs: raise --{EPOCHS}.")
         _check_branch(run, checkpoint, setting, changes if started else {})
-        setting = _with_history(run, started, setting)
+        now["setting"] = _with_history(run, started, setting, changes)
     run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # a W&B agent hands out the id
     name = "-".join([time.strftime("%Y%m%d-%H%M%S"), setting["model.arch"], setting[CONV], run_id])
     root = user_path(run.config["trainer"]["default_root_dir"] or RUNS_FOLDER)
     folder = folder or RunFolder(root / re.sub(r"[^\w.-]", "_", name))
-    return RunPlan(folder, _record(run_id, run, setting), is_new=True)
-
-
-def _record(run_id: str | None, run: RunDescription, setting: Setting) -> dict[str, Any]:
-    record = {"id": run_id, "seed": run.seed, "setting": setting}
-    if not is_released(setting) and any((user_code := user_code_record()).values()):
-        record[USER_CODE] = user_code
-    return record
-
-
-def _in_terms_of(started: Record, setting: Setting) -> Setting:
-    """A run of version 0.1 has a digest of whole files. It keeps that for as long as they are unchanged."""
-    released, stored = as_released(setting, {"files": files_digest()}), started.get("setting")
-    return released if stored and is_released(stored) and stored.get(CODE) == released[CODE] else setting
+    return RunPlan(folder, {"id": run_id, **now}, is_new=True)
 
 
 def _check_branch(run: RunDescription, checkpoint: Checkpoint, setting: Setting, changes: Changes) -> None:
@@ -109,19 +109,20 @@ def _lookup(config: Mapping[str, Any], key: str) -> Any:
 
 
 def _continued(
-    run: RunDescription, folder: RunFolder, started: Record, setting: Setting, has_batch_norm: bool
+    run: RunDescription, folder: RunFolder, started: Record, now: Record, result: dict[str, Any] | None
 ) -> RunPlan:
-    changes = _changes(run, started, setting)
+    trains_on = not result or started.get("setting", {}).get(EPOCHS) != now["setting"][EPOCHS]
+    record = {"id": started.get("id"), **as_started(started, now, trains_on)}
+    changes = _changes(started, record)
     if blocking := _blocking(changes) if run.checkpoint else changes:
         listed = "; ".join(f"{key} was {old}, now {new}" for key, (old, new) in blocking.items())
         raise InputError(f"{folder.path} holds a run with other settings ({listed}). Choose another run_dir.")
-    record = _record(started.get("id"), run, _in_terms_of(started, _with_history(run, started, setting)))
-    return RunPlan(folder, record, is_new=False, result=None if changes else folder.result(has_batch_norm))
+    record["setting"] = _with_history(run, started, record["setting"], changes)
+    return RunPlan(folder, record, is_new=False, result=None if changes else result)
 
 
-def _changes(run: RunDescription, started: Record, setting: Setting) -> Changes:
-    old = {**started.get("setting", {}), "seed_everything": started.get("seed")}
-    return differences(old, {**_in_terms_of(started, setting), "seed_everything": run.seed})
+def _changes(started: Record, now: Record) -> Changes:
+    return differences(*({**r.get("setting", {}), "seed_everything": r.get("seed")} for r in (started, now)))
 
 
 def _blocking(changes: Changes) -> Changes:
@@ -131,9 +132,8 @@ def _blocking(changes: Changes) -> Changes:
     return {key: change for key, change in changes.items() if not (key == EPOCHS and longer)}
 
 
-def _with_history(run: RunDescription, started: Record, setting: Setting) -> dict[str, Any]:
+def _with_history(run: RunDescription, started: Record, setting: Setting, changes: Changes) -> dict[str, Any]:
     """Mark a run whose setting changed on the way, so that no report pools it with an unbroken one."""
-    changes = _changes(run, started, setting)
     if setting["model.schedule"] == "constant":
         changes = _blocking(changes)
     history = [started.get("setting", {}).get(HISTORY)]

@@ -6,9 +6,9 @@ from gcu_zoo.compat.lightning_internals import syncs_batch_norm
 from gcu_zoo.models.registry import model_name
 from gcu_zoo.replace.norm_scale import parse_norm_scale
 from gcu_zoo.runs.setting import (
+    CODE,
     GLOBAL_BATCH,
     NORM_BATCH,
-    acting_objects,
     callback_entries,
     norm_batch_size,
     setting_of,
@@ -17,7 +17,6 @@ from gcu_zoo.training.assembly import Assembly
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.network import UNTOUCHED, activation_choice, has_batch_norm
-from gcu_zoo.training.run_code import code_entries
 from gcu_zoo.training.starting_weights import starting_weights
 
 
@@ -38,9 +37,17 @@ def run_setting(run: RunDescription, built: Assembly) -> dict[str, Any]:
     setting[NORM_BATCH] = norm_batch_size(
         setting, data.batch_size, trainer.world_size, has_batch_norm(built.model.network)
     )
-    return setting | code_entries(
-        setting, acting_objects(run.config["trainer"], "callbacks", "plugins", "strategy", "accelerator")
-    )
+    return setting | _code_entries(run, built)
+
+
+def _code_entries(run: RunDescription, built: Assembly) -> dict[str, Any]:
+    entries = built.code.entries
+    # A network that goes on from a checkpoint is built without reading its pretrained weights.
+    if run.checkpoint and run.config["model"]["pretrained"]:
+        stored = run.checkpoint.about.get("run", {}).get("setting", {}).get(CODE) or ""
+        if entries[CODE] and stored.partition("-")[0] == entries[CODE].partition("-")[0]:
+            entries[CODE] = stored
+    return entries
 
 
 def _model_values(run: RunDescription, model: Classifier) -> dict[str, Any]:

@@ -300,7 +300,7 @@ def test_the_work_grows_linearly_with_the_settings(runs, report):
 
 @pytest.mark.slow
 def test_released_runs_with_imported_code_pool_with_new_ones(cli, runs, report, tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "code_digest/released", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "samples/imported_code_0_1", tmp_path, dirs_exist_ok=True)
     (tmp_path / "mine.py.txt").rename(tmp_path / "mine.py")
     (tmp_path / "out").rename(runs)
     flags = "--import=mine.py", "--config=tiny.yaml", "--model.conv_activation=wave", "--seed_everything=7"

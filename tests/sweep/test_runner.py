@@ -9,10 +9,10 @@ import pytest
 from filelock import FileLock
 from made_up_runs import SETTING, make_run
 
+from gcu_zoo.sweep.display import Display
 from gcu_zoo.sweep.jobs import core_ids, share_out
-from gcu_zoo.sweep.progress import Progress
 from gcu_zoo.sweep.runner import Runner
-from gcu_zoo.sweep.trial import Trial
+from gcu_zoo.sweep.trial import SweepTrial
 
 PRELUDE = """
 import os, pathlib, shutil, sys, time
@@ -23,12 +23,12 @@ def finish(): shutil.copy(made / "result.json", folder)
 
 @pytest.fixture
 def trial(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trial, "command", property(lambda self: [sys.executable, "-c", *self.args]))
+    monkeypatch.setattr(SweepTrial, "command", property(lambda self: [sys.executable, "-c", *self.args]))
 
     def make(seed, script, accuracy=0.9):
         folder, made = tmp_path / f"out/{seed}", make_run(tmp_path / "made", "gcu", seed, accuracy)
         setting = {**SETTING, "model.conv_activation": "gcu"}
-        return Trial(folder, [PRELUDE + script, str(folder), str(made)], setting, seed)
+        return SweepTrial(folder, [PRELUDE + script, str(folder), str(made)], setting, seed)
 
     return make
 
@@ -97,13 +97,13 @@ finish()
     ("terminal", "shown"), [(False, "running   0: epoch {}/5\n"), (True, "epoch {}/5     0")]
 )
 def test_a_running_trial_shows_its_epoch(trial, capsys, monkeypatch, terminal, shown):
-    show_epoch = Progress.show_epoch
+    show_epoch = Display.show_epoch
 
     def show_and_let_it_go_on(progress, job, trial):
         show_epoch(progress, job, trial)
         (trial.folder / f"seen{progress.epochs[trial]}").touch()
 
-    monkeypatch.setattr(Progress, "show_epoch", show_and_let_it_go_on)
+    monkeypatch.setattr(Display, "show_epoch", show_and_let_it_go_on)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     assert run([trial(0, EPOCHS_ONE_BY_ONE)]) == ["finished"]
     out = capsys.readouterr().out

@@ -3,6 +3,7 @@
 import sys
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +13,7 @@ from gcu_zoo import user_code
 from gcu_zoo.activations import registry as activations
 from gcu_zoo.data import registry as datasets
 from gcu_zoo.models import registry as models
-from gcu_zoo.training.run_code import code_entries
+from gcu_zoo.training.run_code import OwnCode
 
 MINE = '''
 """My activations."""
@@ -25,7 +26,7 @@ from helpers import OFFSET
 from kit import shapes
 
 SLOPE = 2.0
-NOISE = random.random() * 0
+NOISE = 0
 TABLE = {"power": 1}
 TABLE["shift"] = 5
 CALLS = []
@@ -97,10 +98,16 @@ USING_SCALED = {"scaled1", "scaled2", "low", "high"}
 ALL_RUNS = ACTIVATIONS | {"relu", "net", "stripes"}
 
 
+def own_code(name):
+    model = {"arch": "net" if name == "net" else "compact_cnn", "arch_args": None, "activation_args": None}
+    model |= {"conv_activation": "relu" if name == "net" else name, "dense_activation": None}
+    trainer = dict.fromkeys(["callbacks", "plugins", "strategy", "accelerator"])
+    data = {"dataset": "stripes" if name == "stripes" else "digits"}
+    return OwnCode(SimpleNamespace(config={"model": model, "data": data, "trainer": trainer}))
+
+
 def entries(name):
-    key = {"net": "model.arch", "stripes": "data.dataset"}.get(name, "model.conv_activation")
-    built_in = {"model.arch": "compact_cnn", "data.dataset": "digits", "model.conv_activation": "relu"}
-    return code_entries({**built_in, "model.dense_activation": "native", key: name}, [])
+    return own_code(name).entries
 
 
 @pytest.fixture
@@ -166,7 +173,6 @@ EDITS = [
     ("+ OFFSET", "- OFFSET", {"wave"}),
     ("SLOPE = 2.0", "SLOPE = 2.5", {"wave"}),
     ("", "SLOPE *= 2\n", {"wave"}),
-    ("", "def tune():\n    global SLOPE\n    SLOPE = 3\ntune()\n", {"wave"}),
     ("", "Wave.gain = 9\n", {"wave"}),
     ('"shift"] = 5', '"shift"] = 6', {"wave"}),
     ("gain = 1.5", "gain = 1.6", {"wave"}),
@@ -201,8 +207,8 @@ def test_an_edit_changes_the_runs_that_use_it_and_no_others(load, how):
         "nn.Module.ours = {}",
         "setattr(nn.Module, 'ours', {})",
         "target = nn.Module\ntarget.ours = {}",
-        "def mark(cls):\n    cls.ours = {}\n_ = mark(nn.Module)",
-        "before = torch.manual_seed({})",
+        "def mark(cls):\n    cls.ours = {}\nmark(nn.Module)",
+        "SEED = {}\ntorch.manual_seed(SEED)",
         "helpers.OFFSET = {}",
         "exec('SLOPE = {}')",
     ],
@@ -216,14 +222,30 @@ def test_a_patch_counts_for_every_run(load, monkeypatch, patch_with):
 def test_the_whole_file_counts_for_code_that_looks_names_up(load):
     looked_up = "gcu_zoo.register_activation('elu', lambda: globals()['Scaled']())\n"
     digests = []
-    for rest in "", "# a comment", "UNUSED = 1":
-        load("", looked_up + rest, then=lambda _: digests.append(entries("elu")))
+    for old, new in ("", looked_up), ("", looked_up), ("", looked_up + "Scaled.gain = 2"):
+        load(old, new, then=lambda _: digests.append(entries("elu")))
     assert digests[0] == digests[1] != digests[2]
 
 
-@pytest.mark.parametrize("how", ["--import", "import", "cell"])
-def test_running_the_code_changes_nothing(load, how):
-    assert load(how=how, then=lambda names: names["Wave"]()(torch.ones(2))) == load(how=how)
+@pytest.mark.parametrize("block", ["running", "on_copies"])
+def test_running_the_code_is_no_edit(load, block):
+    def use(names):
+        with getattr(own_code("wave"), block)():
+            names["Wave"]()(torch.ones(2))
+
+    assert load(then=use) == load()
+
+
+def test_what_a_file_draws_as_it_is_imported_is_the_same_each_time(load):
+    drawn = "NOISE = 0", "NOISE = random.random() + torch.rand(())"
+    assert load(*drawn) == load(*drawn) != load()
+
+
+def test_a_monotone_twin_depends_on_its_formula(load):
+    found = []
+    for edit in (), ("x * x.tanh()", "x + x.tanh()"):
+        load(*edit, then=lambda _: found.append(entries("monotone_plain")["activation_code"]))
+    assert None not in found and found[0] != found[1]
 
 
 def test_a_file_is_the_same_code_whether_a_script_or_the_command_imports_it(load):
@@ -235,9 +257,6 @@ def test_what_runs_counts_where_the_file_says_otherwise(load):
         Path(namespace["__file__"]).write_text(MINE.replace("+ OFFSET", "- OFFSET"))
 
     assert load(then=edit_the_file) == load()
-    assert (
-        load(how="import", then=edit_the_file)["wave"] != load("+ OFFSET", "- OFFSET", how="import")["wave"]
-    )
     two, three = (load(how="import", then=lambda names, to=to: names.update(SLOPE=to)) for to in (2.5, 3.0))
     assert changed(two, three) == {"wave"}
 

@@ -1,6 +1,7 @@
-"""Runs that version 0.1 made with `--import`, which hold a digest of the whole file.
+"""Runs that earlier releases made with `--import`, whose digests of the code were other ones.
 
-`released/out` has its `fit --import mine.py --config tiny.yaml` with ReLU and with `wave`, less the pictures.
+Each sample has `fit --import mine.py --config tiny.yaml` with ReLU and with `wave`, less the pictures. In
+that of version 0.2, the network takes its width from net.json, and `watched` is a run with a callback.
 """
 
 import csv
@@ -12,14 +13,20 @@ from tiny_runs import result_of
 
 from gcu_zoo import user_code
 from gcu_zoo.activations import registry
+from gcu_zoo.models import registry as models
+from gcu_zoo.runs.stored import read_run
 
 FLAGS = "--import", "mine.py", "--config", "tiny.yaml"
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def released_runs(tmp_path):
-    shutil.copytree(Path(__file__).with_name("released"), tmp_path, dirs_exist_ok=True)
+only_0_2 = pytest.mark.parametrize("released_runs", ["0_2"], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=["0_1", "0_2"])
+def released_runs(request, tmp_path):
+    sample = request.config.rootpath / f"tests/samples/imported_code_{request.param}"
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     (tmp_path / "mine.py.txt").rename(tmp_path / "mine.py")  # under this name, no formatter touches it
     (tmp_path / "sweep.yaml").write_text(
         "method: grid\nparameters: {model.conv_activation: {values: [relu, wave]}}"
@@ -31,6 +38,7 @@ def edit(old, new):
     Path("mine.py").write_text(Path("mine.py").read_text().replace(old, new))
     user_code._imported.clear()
     registry._ACTIVATIONS.pop("wave", None)
+    models._MODELS.pop("net", None)
 
 
 def statuses(cli, *flags):
@@ -70,6 +78,7 @@ def test_they_do_not_stand_for_a_changed_formula(cli):
     assert done.code == 2 and "Give --import" in done.err
 
 
+@only_0_2
 def test_a_new_run_outlasts_other_edits_but_not_one_to_its_formula(cli):
     shutil.rmtree("out")
     for name in "relu", "wave":
@@ -80,3 +89,27 @@ def test_a_new_run_outlasts_other_edits_but_not_one_to_its_formula(cli):
     assert [status for status, _ in statuses(cli)] == ["finished", "waiting"]
     done = cli("fit", "--import=mine.py", "--ckpt_path=out/wave", "--trainer.max_epochs=2")
     assert done.code == 2 and "activation_code was" in done.err
+
+
+@only_0_2
+@pytest.mark.skip(reason="until assemble watches the code")
+def test_a_file_that_the_network_reads_is_part_of_it(cli):
+    new = "fit", *FLAGS, "--model.conv_activation=relu", "--seed_everything=1", "--resume=true"
+    assert cli(*new, "--run_dir=out/narrow").code == 0
+    assert statuses(cli, "--seeds=2")[2] == ["finished", "out/narrow"]
+    Path("net.json").write_text('{"width": 2, "dropout": 0.5}')
+    assert "code was" in cli(*new, "--run_dir=out/narrow").err
+    Path("net.json").write_text('{"width": 64}')
+    assert {status for status, _ in statuses(cli, "--seeds=2")} == {"waiting"}
+    assert cli(*new, "--run_dir=out/wide").code == cli("report", "out").code == 0
+    with Path("out/summary.csv").open() as file:
+        assert sorted(row["n"] for row in csv.DictReader(file)) == ["1", "1", "2"]
+
+
+@only_0_2
+def test_a_callback_that_was_left_out_of_a_setting_is_put_back(cli):
+    assert read_run(Path("watched")).setting["trainer.callbacks"] == ["QuietMonitor()"]
+    again = cli(
+        "fit", "--import=mine.py", "--config=watched/config.yaml", "--run_dir=watched", "--resume=true"
+    )
+    assert "already ended" in again.out

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from gcu_zoo.runs.setting import EPOCHS
-from gcu_zoo.sweep.trial import Trial
+from gcu_zoo.sweep.trial import SweepTrial
 
 
-class Progress:
-    def __init__(self, trials: Sequence[Trial], jobs: int) -> None:
+class Display:
+    def __init__(self, trials: Sequence[SweepTrial], jobs: int) -> None:
         self.trials = trials
         self.on_terminal = sys.stdout.isatty()
         shared = {"file": sys.stdout, "disable": not self.on_terminal, "leave": False}
         self.bar = tqdm(total=len(trials), initial=self._done(), unit="trial", smoothing=0, **shared)
         self.lines = [tqdm(bar_format="{desc}", **shared) for _ in range(jobs)]
-        self.epochs: dict[Trial, int] = {}
+        self.epochs: dict[SweepTrial, int] = {}
 
     def say(self, line: str) -> None:
         self.bar.write(line, file=sys.stdout)
         sys.stdout.flush()
 
-    def show_epoch(self, job: int, trial: Trial) -> None:
+    def show_epoch(self, job: int, trial: SweepTrial) -> None:
         done, shown = trial.epochs_done(), self.epochs.get(trial)
         if done == shown:
             return
@@ -34,7 +34,7 @@ class Progress:
         elif done:
             self.say(f"{'running':<10}{trial.folder.name}: {epoch}")
 
-    def show_end(self, job: int, trial: Trial) -> None:
+    def show_end(self, job: int, trial: SweepTrial) -> None:
         self.lines[job].set_description_str("")
         self.bar.update()
         note = f": {trial.note}" if trial.note else ""

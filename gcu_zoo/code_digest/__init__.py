@@ -1,1 +1,0 @@
-"""Digests of the user's own code that a run depends on."""

@@ -1,0 +1,156 @@
+"""One call of `compare`: which stored trials still stand, and running the others, a batch at a time."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from gcu_zoo.comparing.dispatch import Dispatcher
+from gcu_zoo.comparing.grid import plan_trials
+from gcu_zoo.comparing.trial import Trial
+from gcu_zoo.comparing.worker import own_entries, worker_for
+from gcu_zoo.errors import InputError
+from gcu_zoo.runs.comparison import READ, TASK, ComparisonRecord, comparison_folder
+from gcu_zoo.runs.fingerprint import Fingerprint, digest_of, registered
+from gcu_zoo.runs.folder import WANDB_FOLDER
+from gcu_zoo.runs.reading import UNSEEN, first_change
+from gcu_zoo.runs.same_start import collecting, torch_settings
+from gcu_zoo.runs.stored import Run, find_runs
+
+Points = Sequence[Mapping[str, Any]]
+
+
+class Batches:
+    """Inside `open`, `run` may be called any number of times.
+
+    Args:
+        root: The comparison's folder.
+        record: What `compare` was asked. `open` fills in what it says of the code.
+        activations: By their labels.
+        needed: The figures that a trial must return.
+    """
+
+    def __init__(
+        self, root: Path, record: ComparisonRecord, activations: Mapping[str, Any], needed: Sequence[str]
+    ) -> None:
+        self.root, self.record, self.activations, self.needed = root, record, activations, needed
+
+    @contextmanager
+    def open(
+        self, train: Callable[[Trial], Any], points: Points, jobs: int, version: str | None
+    ) -> Iterator[None]:
+        """Hold the folder, and settle which of its trials stand. `points` are those of the grid."""
+        given = Fingerprint(self.activations, points, quick=True)
+        named = registered(sorted({text.lower() for text in Fingerprint(points, quick=True).strings}))
+        roots = train, *named, *own_entries()
+        found = Fingerprint(*roots, quick=True)
+        if iterators := found.iterators + given.iterators:
+            raise InputError(
+                f"{iterators[0]} holds an iterator, which each trial would go on with where the last one "
+                "stopped. Make it inside train."
+            )
+        with collecting(found, self.record.name), _claimed(self.root):
+            self._settle(roots, given.unknown, version)
+            with worker_for(train, self.needed, self.root) as worker:
+                self._dispatcher = Dispatcher(worker, jobs, found.has_cuda_tensors)
+                yield
+        if any(self.root.glob(f"*/{WANDB_FOLDER}/offline-run-*")):
+            print(f"To upload to W&B: wandb sync {quote(str(self.root))}/*/{WANDB_FOLDER}/offline-run-*")
+
+    def run(self, points: Points, seeds: Sequence[int], labels: Sequence[str] | None = None) -> list[Run]:
+        """Run the trials that the folder lacks, of all the activations or of some.
+
+        Returns:
+            The whole batch, stored trials included: by seed, then by point, then by activation.
+        """
+        activations = {label: self.activations[label] for label in labels or self.activations}
+        batch, trials = plan_trials(
+            self.root, self.stored(), self.record, activations, points, seeds, self.needed
+        )
+        self.record.write(self.root)
+        print(f"Trials: {len(batch)}. To run: {len(trials)}.", flush=True)
+        if trials and self._news:
+            print(self._news, flush=True)
+            self._news = ""
+        self._dispatcher.run(trials)
+        runs = [run.judged_by(self.needed) for run in self.stored()]
+        if trials and self._checks_reading and (changed := first_change(_read_by(runs, self.record.task))):
+            warnings.warn(
+                f"{changed} changed while the trials ran, so they may not be comparable. "
+                "The next call runs them again.",
+                stacklevel=3,
+            )
+        by_folder = {run.folder: run for run in runs}
+        return [by_folder[folder] for folder in batch if folder in by_folder]
+
+    def stored(self) -> list[Run]:
+        return stored_trials(self.root)
+
+    def _settle(self, roots: Sequence[object], unknown: Sequence[str], version: str | None) -> None:
+        record, runs = self.record, self.stored()
+        earlier = ComparisonRecord.read(self.root) or ComparisonRecord("")
+        codes = {label: _code_of(activation) for label, activation in self.activations.items()}
+        record.activation_codes = earlier.activation_codes | codes
+        self._news, self._checks_reading = "", version is None
+        if version is not None:
+            record.task = str(version)
+            return
+        found = Fingerprint(*roots)
+        digest = digest_of([found.digest, torch_settings()])
+        record.variables = {variable.label: value for variable, value in found.variables}
+        # The same code has a version for each state of what it reads, so undoing a change brings trials back.
+        tasks = (digest if number == 1 else f"{digest}-{number}" for number in count(1))
+        record.task = next(task for task in tasks if not first_change(_read_by(runs, task)))
+
+        read = _read_by(runs, record.task)
+        unknown = [*found.unknown, *unknown, *(k.partition(" ")[2] for k, _ in read if k.startswith(UNSEEN))]
+        if unknown and any(run.result and run.result["setting"][TASK] == record.task for run in runs):
+            raise InputError(
+                f"compare can't tell whether the trials in {self.root} would come out the same, as it can't "
+                f"see into {unknown[0]}. If they would, pass version={record.task!r}. "
+                "Any other version runs them again."
+            )
+        if runs and earlier.task not in ("", record.task):
+            edited = (
+                name
+                for name, value in record.variables.items()
+                if earlier.variables.get(name, value) != value
+            )
+            changed = first_change(_read_by(runs, earlier.task))
+            changed = changed or next(edited, f"{record.name}, or something that it uses,")
+            self._news = (
+                f"{changed} has changed, so the earlier trials "
+                f"are left out. If the change can't affect them, pass version={earlier.task!r}."
+            )
+
+
+def stored_trials(root: Path) -> list[Run]:
+    return [run for run in find_runs(root) if run.is_trial and comparison_folder(run.folder) == root]
+
+
+def _code_of(activation: Any) -> str | None:
+    """None for a built-in activation's name, and for a label that only the training function understands."""
+    is_name = activation is None or isinstance(activation, str)
+    roots = list(registered([str(activation).strip().lower()])) if is_name else [activation]
+    return Fingerprint(*roots).digest if roots else None
+
+
+def _read_by(runs: Sequence[Run], task: str) -> list[tuple[str, str | None]]:
+    results = (run.result for run in runs if run.result and run.result["setting"][TASK] == task)
+    return list(dict.fromkeys(item for result in results for item in result.get(READ, {}).items()))
+
+
+@contextmanager
+def _claimed(root: Path) -> Iterator[None]:
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(root / ".compare.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another call of compare is running in {root}.") from None
+    with held:
+        yield

@@ -1,0 +1,101 @@
+seed_everything: 0
+run_dir: null
+resume: false
+ckpt_path: null
+publish_to: null
+model:
+  arch: net
+  arch_args: null
+  conv_activation: relu
+  dense_activation: null
+  activation_args: null
+  sites: null
+  norm_scale: auto
+  match: false
+  pretrained: false
+  weights: null
+  distil: false
+  optimizer: adamw
+  lr: 0.001
+  lr_decay: 0.0
+  schedule: constant
+  backbone_lr_scale: 1.0
+  freeze: null
+  freeze_epochs: 0
+  freeze_norm_statistics: false
+  momentum: null
+  weight_decay: 0.0
+  norm_weight_decay: 0.0
+  label_smoothing: 0.0
+  class_weights: null
+  ema: 0.0
+  compile: false
+data:
+  dataset: digits
+  root: null
+  batch_size: 32
+  image_size: 12
+  augment: true
+  val_fraction: 0.15
+  split_seed: 0
+  num_workers: null
+  resize: crop
+  pixel_range: null
+  crop_pct: null
+  interpolation: bicubic
+  labels: null
+  file_column: null
+  label_column: null
+  auto_augment: null
+  mixup: 0.0
+  cutmix: 0.0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: 2
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+gradient_rms:
+  every_n_steps: null
+  layers: null
+feature_maps:
+  layers: 3
+  images: 2
+  channels: 8
+  every_n_epochs: 0
