@@ -19,6 +19,7 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--activation", "--conv_activation", default="gcu", help="default: gcu")
     parser.add_argument("--sites", action="append", help="name globs, indices or slices, separated by commas")
     parser.add_argument("--epochs", type=int, default=0, help="of distillation, as a `fit` run (default: 0)")
+    parser.add_argument("--max_error", type=float, help="a larger relative error is refused (default: 0.5)")
     parser.add_argument("--fp16", action="store_true", help="store the weights in half the space")
     parser.add_argument(
         "--differences", action="store_true", help="store only what differs from timm's pretrained weights"
@@ -36,6 +37,6 @@ def run(argv: list[str]) -> None:
     from gcu_zoo.training.convert_weights import convert_weights
 
     choice = {"conv_activation": args.activation, "sites": args.sites}
-    options = {key: getattr(args, key) for key in ("fp16", "differences", "public", "overwrite")}
+    options = {key: getattr(args, key) for key in ("max_error", "fp16", "differences", "public", "overwrite")}
     if address := convert_weights(rest[0], args.out, choice, args.epochs, rest[1:], **options):
         print(f"Published to {address}")

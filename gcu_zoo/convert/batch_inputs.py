@@ -1,81 +1,170 @@
-"""What a model takes of a user's batch, and what it gives for that."""
+"""What a model takes of the user's batches. The model settles that, by being tried on the first batch."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from inspect import Parameter, signature
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from inspect import Parameter
+from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gcu_zoo.compat.torch_internals import tree_leaves, tree_map_only
-from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import placement
-from gcu_zoo.replace.trace import as_arguments
+from gcu_zoo.convert.padding import Trimmer
+from gcu_zoo.convert.running import (
+    are_alike,
+    count_of,
+    has_rows,
+    parameters_of,
+    room_for,
+    rows_of,
+    run_on,
+    split,
+    tensors_of,
+    try_on,
+)
+from gcu_zoo.errors import InputError, out_of_memory
 
-_LABEL_KEYS = {"label", "labels", "target", "targets", "y"}
+Reading = Callable[[Any], Any]  # from a batch to the model's inputs
 
-
-def has_rows(inputs: Any) -> bool:
-    """Whether a batch is known to be independent inputs along its first axis, and so may be cut or joined."""
-    leaves = tree_leaves(inputs)
-    are_tables = all(isinstance(leaf, Tensor) and leaf.ndim > 1 for leaf in leaves)
-    return isinstance(inputs, Tensor | dict) and are_tables and len({len(leaf) for leaf in leaves}) == 1
-
-
-def as_batches(batches: Any) -> Iterable[Any]:
-    """One tensor, or one mapping such as a tokenizer's output, holds the inputs and not batches of them."""
-    if isinstance(batches, Tensor | Mapping):
-        return [batches]
-    if isinstance(batches, str) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
-        raise InputError(f"batches must be an iterable such as a DataLoader, not {type(batches).__name__}.")
-    return batches
+_LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
+_ROWS_AT_ONCE = 4096
 
 
-def inputs_of(batch: Any, model: nn.Module) -> Any:
-    """What the model takes of a batch: a tensor, a tuple of arguments or a dict of keyword arguments."""
+class BatchReader:
+    """Reads all batches as it reads the first. `forward_args` is as for `convert_activations`."""
+
+    def __init__(self, model: nn.Module, forward_args: int | None = None) -> None:
+        self.model, self._forward_args = model, forward_args
+        self._reading: Reading | None = None
+        self._has_independent_rows: bool | None = None
+        self._trimmer = Trimmer(model)
+
+    def inputs_of(self, batch: Any) -> Any:
+        self._reading = self._reading or _reading(self.model, batch, self._forward_args)
+        try:
+            inputs = self._reading(batch)
+        except (LookupError, TypeError) as error:
+            raise InputError(f"a batch lacks items that the first one has: {batch!r:.80}.") from error
+        if not any(tensor.ndim for tensor in tensors_of(inputs)):
+            raise InputError(
+                f"a batch is a tensor, an (inputs, labels) pair or a dict of tensors, not {batch!r:.80}."
+            )
+        if not all(tensor.isfinite().all() for tensor in tensors_of(inputs)):
+            raise InputError("a batch holds NaN or an infinite value.")
+        return inputs
+
+    def can_cut(self, inputs: Any) -> bool:
+        """Whether each row is an input of its own, so that batches may be cut and joined."""
+        if self._has_independent_rows is None:
+            self._has_independent_rows = _has_independent_rows(self.model, inputs)
+            if not self._has_independent_rows:
+                _require_runs(self.model, inputs)
+        return self._has_independent_rows and has_rows(inputs)
+
+    def parts(self, inputs: Any) -> Iterator[tuple[list[int], Any]]:
+        """A batch that can be cut, in parts of a modest size without padding, each with its rows' numbers."""
+        size = min(max(room_for(inputs), 64), _ROWS_AT_ONCE)
+        for number, chunk in enumerate(split(inputs, size)):
+            for rows, part in self._trimmer.parts(chunk):
+                yield [number * size + row for row in rows], part
+
+
+def _reading(model: nn.Module, batch: Any, forward_args: int | None) -> Reading:
     if isinstance(batch, Mapping):
-        inputs = _named_inputs({k: v for k, v in batch.items() if k not in _LABEL_KEYS}, model)
-    elif isinstance(batch, Sequence) and batch and not isinstance(batch, str):
-        needed = sum(parameter.default is parameter.empty for parameter in _named_parameters(model))
-        inputs = tuple(batch[:needed]) if needed > 1 else batch[0]
-        inputs = _named_inputs(inputs, model) if isinstance(inputs, Mapping) else inputs
-    else:
-        inputs = batch
-    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
-    if not any(tensor.ndim for tensor in tensors):
-        raise InputError(
-            f"a batch is a tensor, an (inputs, labels) pair or a dict of tensors, not {batch!r:.80}."
-        )
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise InputError("a batch holds NaN or an infinite value.")
-    return inputs
+        return _by_name(model, batch)
+    if not isinstance(batch, Sequence) or isinstance(batch, str) or not batch:
+        return lambda batch: batch
+    if forward_args is not None and forward_args > len(batch):
+        raise InputError(f"forward_args is {forward_args}, but a batch has only {len(batch)} items.")
+    count = forward_args or _argument_count(model, batch)
+    if count > 1:
+        return lambda batch: tuple(batch[at] for at in range(count))
+    if isinstance(batch[0], Mapping):
+        by_name = _by_name(model, batch[0])
+        return lambda batch: by_name(batch[0])
+    return itemgetter(0)
 
 
-def count_of(inputs: Any) -> int:
-    return next(len(leaf) for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.ndim)
+def _argument_count(model: nn.Module, batch: Sequence[Any]) -> int:
+    """The fewest leading items that the model runs on. The rest are labels, unless it would use them too."""
+    kinds = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
+    parameters = parameters_of(type(model).forward)
+    positional = [parameter for parameter in parameters if parameter.kind in kinds]
+    takes_any = any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in parameters)
+    least = min(max(1, sum(p.default is p.empty for p in positional)), len(batch))
+    most = len(batch) if takes_any else min(len(batch), len(positional))
+    if most <= least or isinstance(batch[0], Mapping):
+        return least
+    tried = {count: _try_on_some(model, tuple(batch[:count])) for count in range(least, most + 1)}
+    working = {count: outputs for count, outputs in tried.items() if outputs}
+    fewest = min(working, default=least)
+    for count, outputs in working.items():
+        names = [parameter.name for parameter in positional[fewest:count]]
+        if not (_LABEL_NAMES.issuperset(names) and _includes(outputs, working[fewest])):
+            raise InputError(
+                f"item {count} of a batch may be a label, or {type(model).__name__}'s argument"
+                f" {(names or ['*args'])[-1]}. Pass forward_args={count} if the model takes it, or"
+                f" forward_args={fewest} if not."
+            )
+    return fewest
 
 
-def run_on(model: nn.Module, inputs: Any) -> Tensor:
-    """The model's first floating-point output, on a copy of the inputs that it may change in place."""
-    device, dtype = placement(model)
-    placed = tree_map_only(
-        Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None, copy=True), inputs
-    )
-    args, kwargs = as_arguments(model, placed)
-    output = model(*args, **kwargs)
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim:
-            return leaf
-    raise InputError(f"{type(model).__name__} gives no floating-point tensor to compare a conversion by.")
+def _by_name(model: nn.Module, batch: Mapping[str, Any]) -> Reading:
+    """The fullest reading that the model runs on, without labels where they change nothing."""
+    parameters = parameters_of(type(model).forward)
+    named = [parameter.name for parameter in parameters if parameter.name in batch]
+    tensors = [key for key, value in batch.items() if isinstance(value, Tensor)]
+    takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
+    fullest = [*named, *(key for key in tensors if key not in named and (takes_any or not named))]
+    for keys in dict.fromkeys([(*fullest,), (*(named or batch),)]):
+        unlabelled = _items([key for key in keys if key not in _LABEL_NAMES])
+        plain = _try_on_some(model, unlabelled(batch))
+        labelled = _try_on_some(model, _items(keys)(batch)) if _LABEL_NAMES.intersection(keys) else None
+        if labelled and not (plain and _includes(labelled, plain)):
+            return _items(keys)
+        if plain:
+            return unlabelled
+    # `forward` may just have another name for the one input. If not, the model's own error will show.
+    floats = [key for key in tensors if key not in _LABEL_NAMES and batch[key].is_floating_point()]
+    return itemgetter(floats[0]) if len(floats) == 1 and not named else _items(fullest)
 
 
-def _named_parameters(model: nn.Module) -> list[Parameter]:
-    parameters = list(signature(type(model).forward).parameters.values())[1:]
-    return [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+def _items(keys: Sequence[str]) -> Reading:
+    return lambda batch: {key: batch[key] for key in keys}
 
 
-def _named_inputs(batch: Mapping[str, Any], model: nn.Module) -> Any:
-    """The items that `forward` names. If it names none: the only floating-point tensor, or else all."""
-    if named := {p.name: batch[p.name] for p in _named_parameters(model) if p.name in batch}:
-        return named
-    floats = [value for value in batch.values() if isinstance(value, Tensor) and value.is_floating_point()]
-    return floats[0] if len(floats) == 1 else dict(batch)
+def _includes(outputs: list[Tensor], others: list[Tensor]) -> bool:
+    return all(any(are_alike(output, other) for output in outputs) for other in others)
+
+
+def _some(inputs: Any) -> Any:
+    """One batch may be a whole data set, which is too much to run at once."""
+    return rows_of(inputs, slice(min(room_for(inputs), _ROWS_AT_ONCE))) if has_rows(inputs) else inputs
+
+
+def _try_on_some(model: nn.Module, inputs: Any) -> list[Tensor] | None:
+    return try_on(model, _some(inputs))
+
+
+def _has_independent_rows(model: nn.Module, inputs: Any) -> bool:
+    """Whether a row's outputs stay when its neighbour changes. A graph's nodes, or time steps, fail this."""
+    if not has_rows(inputs):
+        return False
+    alone, among = (try_on(model, rows_of(inputs, [0, middle, 0])) for middle in (0, count_of(inputs) - 1))
+    alike = [
+        first.shape == second.shape and are_alike(first.reshape(3, -1)[::2], second.reshape(3, -1)[::2])
+        for first, second in zip(alone or (), among or (), strict=False)
+        if len(first) % 3 == 0
+    ]
+    return bool(alike) and all(alike)
+
+
+@torch.no_grad()
+def _require_runs(model: nn.Module, inputs: Any) -> None:
+    try:
+        run_on(model, inputs)
+    except Exception as error:
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_of(inputs))
+        cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        raise InputError(f"{type(model).__name__} can't run on input of shape {shapes} ({cause}).") from error

@@ -8,13 +8,13 @@ from itertools import islice
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from gcu_zoo.activations.matched import Matched
-from gcu_zoo.convert.batch_inputs import run_on
-from gcu_zoo.convert.calibration import StoredBatches
+from gcu_zoo.convert.calibration import Sample
+from gcu_zoo.convert.closeness import Closeness, closeness, worst
 from gcu_zoo.convert.refit import refit
 from gcu_zoo.convert.site_fit import explained_variance, match_to_real_inputs
-from gcu_zoo.errors import InputError
 from gcu_zoo.replace.copies import light_copy, placement, private_randomness
 from gcu_zoo.replace.installing import installed_at
 from gcu_zoo.replace.isolation import isolated
@@ -42,34 +42,27 @@ class SiteFit:
     explained: float
 
 
-@dataclass(frozen=True)
-class Closeness:
-    """How close the converted network's output is to the original's.
-
-    Attributes:
-        agreement: The share of answers with the same top class. None for a network with one output.
-        error: The mean squared difference, as a share of the variance of the original's output.
-    """
-
-    agreement: float | None
-    error: float
-
-
 @dataclass
 class Conversion:
     """What a conversion did, measured on inputs that it wasn't fitted on. As text, it is two tables.
 
     Attributes:
         sites: The converted sites, in forward order.
-        steps: The closeness after each step: "matched", "refitted", and with epochs "distilled".
+        steps: The closeness after each step: "matched", "refitted", and with epochs "distilled". Of
+            several outputs, it has the lowest agreement and the largest error.
         calibration_inputs: How many inputs it was fitted on.
         held_out_inputs: How many it was measured on.
+        outputs: The closeness of each of the network's outputs, after the last step.
+        input_ranges: The least and the greatest value that it was fitted on, for each floating-point argument
+            of `forward`. The figures hold within these. Beyond them the new activation departs from the old.
     """
 
     sites: list[SiteFit]
     steps: dict[str, Closeness]
     calibration_inputs: int
     held_out_inputs: int
+    outputs: list[Closeness]
+    input_ranges: dict[str, tuple[float, float]]
 
     @property
     def agreement(self) -> float | None:
@@ -83,16 +76,24 @@ class Conversion:
 
     def __str__(self) -> str:
         sites = [(site.name, site.old, f"matched {site.new}", f"{site.explained:.1%}") for site in self.sites]
+        outputs = {f"  output {number}": close for number, close in enumerate(self.outputs)}
         steps = [
             (step, "-" if close.agreement is None else f"{close.agreement:.1%}", f"{close.error:.3g}")
-            for step, close in self.steps.items()
+            for step, close in (self.steps | (outputs if len(outputs) > 1 else {})).items()
         ]
+        ranges = [f"{name} from {low:.3g} to {high:.3g}" for name, (low, high) in self.input_ranges.items()]
+        within = f", in this range: {', '.join(ranges)}" if ranges else ""
+        margin = 100 / math.sqrt(self.held_out_inputs)  # of a 95% interval, where that is widest
+        chance = (
+            "" if self.agreement is None else f" By chance, the agreement may be {margin:.0f} points off."
+        )
         return "\n\n".join(
             [
                 text_table([("site", "old", "new", "variance explained"), *sites], right=[3]),
                 text_table([("step", "top-1 agreement", "relative error"), *steps], right=[1, 2]),
                 f"Fitted on {self.calibration_inputs:,} inputs, and compared with the original on"
-                f" {self.held_out_inputs:,} held-out ones.",
+                f" {self.held_out_inputs:,} held-out ones.{chance}\n"
+                f"The figures hold only for inputs like those{within}.",
             ]
         )
 
@@ -121,53 +122,32 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 
 
 def fit_to_original(
-    converted: nn.Module,
-    original: nn.Module,
-    calls: list[Call],
-    fitting: StoredBatches,
-    held_out: StoredBatches,
+    converted: nn.Module, original: nn.Module, calls: list[Call], sample: Sample
 ) -> Conversion:
     """Match and refit `converted` in place. Both are working copies, and `calls` is the original's trace."""
-    sites = matched_sites(converted, calls)
+    sites, fitting, held_out = matched_sites(converted, calls), sample.fitting, sample.held_out
     with private_randomness(placement(original)[0]):  # whatever the user's loader has drawn
         match_to_real_inputs(original, calls, sites, fitting)
         explained = explained_variance(original, calls, sites, held_out)
-        steps = {"matched": closeness(converted, original, held_out)}
+        matched = closeness(converted, original, held_out.in_pieces())
         # A rough refit first, so that the sites can be matched to the inputs that they will really get.
         refit(converted, original, islice(fitting, math.ceil(len(fitting) * _ROUGH_SHARE)))
         match_to_real_inputs(original, calls, sites, fitting, converted)
-        refit(converted, original, fitting.with_progress("Refitting"))
-        steps["refitted"] = closeness(converted, original, held_out)
+        refit(
+            converted,
+            original,
+            tqdm(fitting, "Refitting", unit=" batches", delay=2, leave=False, disable=None),
+        )
+        refitted = closeness(converted, original, held_out.in_pieces())
     fits = [
         SiteFit(
             call.name, activation_label(call.activation(original)), activation_label(new), explained[call]
         )
         for call, new in sites.items()
     ]
-    return Conversion(fits, steps, sum(fitting.sizes), sum(held_out.sizes))
+    steps = {"matched": worst(matched), "refitted": worst(refitted)}
+    return Conversion(fits, steps, fitting.count, held_out.count, refitted, sample.ranges(original))
 
 
 def matched_sites(model: nn.Module, calls: list[Call]) -> dict[Call, Matched]:
     return {call: found for call in calls if isinstance(found := installed_at(model, call), Matched)}
-
-
-@torch.no_grad()
-def closeness(converted: nn.Module, original: nn.Module, batches: StoredBatches) -> Closeness:
-    same = answers = values = 0
-    error = total = squares = 0.0
-    for inputs in batches.in_pieces():
-        ours, theirs = run_on(converted, inputs), run_on(original, inputs)
-        if ours.shape != theirs.shape or not ours.isfinite().all():
-            raise InputError(
-                "the conversion failed: the converted network's output isn't finite, or has another shape."
-                " The model is unchanged. Convert fewer sites, or to an activation that grows more slowly."
-            )
-        classes = 1 if ours.ndim > 3 else -1  # maps have their classes first, and tokens last
-        if ours.ndim > 1 and ours.shape[classes] > 1:
-            agree = ours.argmax(classes) == theirs.argmax(classes)
-            same, answers = same + int(agree.sum()), answers + agree.numel()
-        variance, mean = map(float, torch.var_mean(theirs, correction=0))
-        count = theirs.numel()
-        values, total, squares = values + count, total + count * mean, squares + count * (variance + mean**2)
-        error += float(nn.functional.mse_loss(ours, theirs, reduction="sum"))
-    return Closeness(same / answers if answers else None, error / max(squares - total**2 / values, 1e-30))

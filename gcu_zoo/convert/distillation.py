@@ -1,19 +1,19 @@
 """The loss that trains a converted network towards its original."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gcu_zoo.convert.batch_inputs import run_on
 from gcu_zoo.convert.conversion import matched_sites
+from gcu_zoo.convert.padding import Masks, masks_of, without_padding
+from gcu_zoo.convert.running import repeatable, run_on
 from gcu_zoo.replace.matching import watched_copy, watching_inputs
 from gcu_zoo.replace.trace import Call
 
-SITE_WEIGHT = 1.0
 # A site with more values than this for each input is compared on a part of the batch. On a photo's first
 # maps, comparing them all would take as long as the network itself.
 _MOST_VALUES = 2**16
@@ -33,34 +33,39 @@ class Teacher:
 
     def __init__(self, original: nn.Module, calls: list[Call], student: nn.Module) -> None:
         self._student, self._sites = student, matched_sites(student, calls)
-        self._wanted: dict[Call, Tensor] = {}
-        self._watched = watched_copy(original, calls, self._sites, partial(_keep_input, self._wanted)).eval()
+        self._wanted: dict[Call, list[Tensor]] = defaultdict(list)  # A site in a loop has several turns.
+        self._masks: Masks = {}
+        self._watched = watched_copy(original, calls, self._sites, self._keep_input).eval()
 
     def loss(self, inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, the student's output and the original's.
+        """The loss, the student's first output and the original's.
 
-        The loss is the output's relative error plus the mean of those at the sites' inputs, which say far
-        more about each image than its logits do. The sites' outputs would ask GCU for ReLU's corner.
+        The loss is the outputs' mean relative error plus the mean of those at the sites' inputs, which say
+        far more about each image than its logits do. The sites' outputs would ask GCU for ReLU's corner.
         """
-        with torch.no_grad():
-            answer = run_on(self._watched, inputs)
-        errors: list[Tensor] = []
+        self._wanted.clear()
+        masks = self._masks = masks_of(self._student, inputs)
+        with torch.no_grad(), repeatable(self._student):
+            answers = run_on(self._watched, inputs)
+        at_sites: list[Tensor] = []
 
         def compare(call: Call, x: Tensor) -> None:
-            if call in self._wanted:
-                errors.append(_relative_error(_sample(x), self._wanted.pop(call)))
+            if self._wanted[call]:
+                at_sites.append(
+                    _relative_error(_sample(without_padding(x, masks)), self._wanted[call].pop(0))
+                )
 
         with watching_inputs(self._sites, compare):
-            output = run_on(self._student, inputs)
-        return (
-            _relative_error(output, answer) + SITE_WEIGHT * sum(errors) / max(len(errors), 1),
-            output,
-            answer,
-        )
+            outputs = run_on(self._student, inputs)
+        at_outputs = [
+            _relative_error(without_padding(output, masks), without_padding(answer, masks))
+            for output, answer in zip(outputs, answers, strict=True)
+        ]
+        loss = torch.stack(at_outputs).mean() + sum(at_sites) / max(len(at_sites), 1)
+        return loss, outputs[0], answers[0]
 
-
-def _keep_input(kept: dict[Call, Tensor], call: Call, x: Tensor, y: Tensor) -> None:
-    kept[call] = _sample(x).clone()  # the network may overwrite it
+    def _keep_input(self, call: Call, x: Tensor, y: Tensor) -> None:
+        self._wanted[call].append(_sample(without_padding(x, self._masks)).clone())  # It may be overwritten.
 
 
 def _sample(x: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gcu_zoo.convert.batch_inputs import count_of, run_on
 from gcu_zoo.convert.layer_calls import LayerCall, Positions
+from gcu_zoo.convert.running import count_of, repeatable, run_on
 
 _ROWS_PER_INPUT, _LEAST_ROWS = 48, 2048
 # The cost grows with the square of the features. A layer with more inputs is refitted by mixing its outputs.
@@ -28,8 +28,10 @@ _LEAST_RIDGE = 1e-4
 def refit(converted: nn.Module, original: nn.Module, batches: Iterable[Any]) -> None:
     """Change `converted` in place. Both networks are in eval mode, and name their layers alike."""
     regressions: dict[str, _Regression] = {}
+    generator = torch.Generator().manual_seed(0)
     for inputs in batches:
-        with _Observer(original, max(_LEAST_ROWS, _ROWS_PER_INPUT * count_of(inputs))) as observer:
+        observer = _Observer(original, max(_LEAST_ROWS, _ROWS_PER_INPUT * count_of(inputs)), generator)
+        with repeatable(original), observer:
             run_on(original, inputs)
         with _Corrector(converted, observer.targets(), regressions):
             run_on(converted, inputs)
@@ -51,9 +53,9 @@ class _Target:
 
 
 class _Observer(TorchFunctionMode):
-    def __init__(self, original: nn.Module, rows: int) -> None:
+    def __init__(self, original: nn.Module, rows: int, generator: torch.Generator) -> None:
         super().__init__()
-        self._rows, self._names = rows, _unshared_names(original)
+        self._rows, self._generator, self._names = rows, generator, _unshared_names(original)
         self._targets: dict[str, _Target] = {}
         self._uses = Counter[str]()
         self._last: tuple[_Target, Tensor] | None = None
@@ -71,8 +73,11 @@ class _Observer(TorchFunctionMode):
         ):
             table = layer.channels_last(output)
             rows = table.shape[:-1].numel()
-            picked = torch.randint(rows, (self._rows,)) if rows > 1.1 * self._rows else torch.arange(rows)
-            positions = torch.unravel_index(picked.to(output.device), table.shape[:-1])
+            if rows > 1.1 * self._rows:
+                picked = torch.randint(rows, (self._rows,), generator=self._generator, device="cpu")
+            else:
+                picked = torch.arange(rows, device="cpu")
+            positions = tuple(at.to(output.device) for at in torch.unravel_index(picked, table.shape[:-1]))
             self._targets[name] = _Target(output.shape, positions, table[positions])
             self._uses[name] += 1
             self._last = self._targets[name], output
@@ -138,8 +143,9 @@ class _Regression:
         # The ridge weighs as much as one row for each feature, so a layer with few rows moves little.
         diagonal = gram.diagonal(dim1=1, dim2=2)
         diagonal += diagonal.mean(1, keepdim=True) * (features / self._rows + _LEAST_RIDGE) + 1e-9
-        factor, failed = torch.linalg.cholesky_ex(gram)
-        change = torch.cholesky_solve(x.mT @ error, factor)
+        solver = gram.device if gram.is_cuda else "cpu"  # Apple's MPS has no Cholesky solver.
+        factor, failed = torch.linalg.cholesky_ex(gram.to(solver))
+        change = torch.cholesky_solve((x.mT @ error).to(solver), factor).to(gram.device)
         if failed.any() or not change.isfinite().all():
             return
         layer.add_to_matrix(change.mT if self._on_inputs else change.mT @ layer.matrix)

@@ -1,5 +1,6 @@
 """Match each channel of each site of a trained network, on a histogram of its real inputs."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gcu_zoo.activations.matched import Matched
-from gcu_zoo.convert.batch_inputs import run_on
 from gcu_zoo.convert.calibration import StoredBatches
+from gcu_zoo.convert.closeness import Moments
+from gcu_zoo.convert.running import repeatable, run_on
 from gcu_zoo.replace.curve_fit import POINTS, normal_weights
 from gcu_zoo.replace.matching import curve_grids, site_function, watched_copy, watching_inputs
 from gcu_zoo.replace.trace import Call
@@ -45,7 +47,7 @@ def explained_variance(
 ) -> dict[Call, float]:
     """The share of each old activation's variance that the new one reproduces, on the original's inputs."""
     errors = dict.fromkeys(replacements, 0.0)
-    outputs = {call: _Moments() for call in replacements}
+    outputs = {call: Moments() for call in replacements}
 
     def compare(call: Call, x: Tensor, y: Tensor) -> None:
         errors[call] += float(_table(replacements[call](x) - y, call).square().sum())
@@ -54,37 +56,19 @@ def explained_variance(
     twin = watched_copy(original, calls, replacements, compare)
     for inputs in batches.in_pieces():
         run_on(twin, inputs)
-    variances = {call: float(moments.variance().sum()) * moments.count for call, moments in outputs.items()}
-    return {call: 1 - errors[call] / max(variances[call], 1e-12) for call in replacements}
-
-
-class _Moments:
-    def __init__(self) -> None:
-        self.count = 0
-        self._sum = self._squares = torch.zeros(1, dtype=torch.float64)
-
-    def add(self, table: Tensor) -> None:
-        table = table.double()
-        self.count += len(table)
-        self._sum, self._squares = self._sum + table.sum(0), self._squares + table.square().sum(0)
-
-    def mean(self) -> Tensor:
-        return self._sum / max(self.count, 1)
-
-    def variance(self) -> Tensor:
-        return (self._squares / max(self.count, 1) - self.mean().square()).clamp(min=0)
+    return {call: 1 - errors[call] / max(outputs[call].scatter(), 1e-12) for call in replacements}
 
 
 class _Histogram:
     """How often each channel's input lies at each of POINTS, and how much the network's output cares."""
 
-    def __init__(self, call: Call, original: nn.Module, moments: _Moments) -> None:
+    def __init__(self, call: Call, original: nn.Module, moments: Moments) -> None:
         self._call, channels = call, call.channels or 1
         self._old = site_function(call.activation(original), call)
         self.mean, std = moments.mean().float().expand(channels), moments.variance().sqrt().float()
         self.std = std.clamp(min=max(_LEAST_SPREAD * float(std.mean()), 1e-3)).expand(channels)
         # Each holds sums of weights, and of weight times how far the target lies from the old activation.
-        self._counts, self._sensitivity = torch.zeros(2, 2, channels, len(POINTS))
+        self._counts, self._sensitivity = torch.zeros(2, 2, channels, len(POINTS), device="cpu")
 
     def add(self, x: Tensor, y: Tensor, ours: Tensor | None) -> None:
         """`x` and `y` are the original's. `ours` is the table of the converted network's inputs."""
@@ -100,7 +84,7 @@ class _Histogram:
             if offsets is not None:
                 sums[1].scatter_add_(1, bins, weights * offsets)
 
-        add_to(self._counts, torch.ones(()).expand(bins.shape))
+        add_to(self._counts, bins.new_ones((), dtype=torch.float32).expand(bins.shape))
         y.requires_grad_().register_hook(
             lambda gradient: add_to(self._sensitivity, _table(gradient, self._call).nan_to_num().square().T)
         )
@@ -121,36 +105,44 @@ def _histograms(
     batches: StoredBatches,
     converted: nn.Module | None,
 ) -> dict[Call, _Histogram]:
-    moments = {call: _Moments() for call in watched}
+    moments = {call: Moments() for call in watched}
     twin = watched_copy(original, calls, watched, lambda call, x, _: moments[call].add(_table(x, call)))
     with torch.no_grad():
         for inputs in batches.in_pieces(_INPUTS_FOR_MOMENTS):
             run_on(twin, inputs)
     histograms = {call: _Histogram(call, original, moments[call]) for call in watched}
-    ours: dict[Call, Tensor] = {}
-    twin = watched_copy(
-        original, calls, watched, lambda call, x, y: histograms[call].add(x, y, ours.get(call))
-    )
+    ours: dict[Call, list[Tensor]] = {}
+
+    def add(call: Call, x: Tensor, y: Tensor) -> None:
+        histograms[call].add(x, y, ours[call].pop(0) if ours.get(call) else None)
+
+    twin = watched_copy(original, calls, watched, add)
     twin.requires_grad_(False)
     enough = _INPUTS_FOR_FIRST_MATCH if converted is None else _INPUTS_FOR_SECOND_MATCH
     with torch.enable_grad():
         for inputs in batches.in_pieces(enough):
             if converted is not None:
                 ours = _site_inputs(converted, watched, inputs)
-            # A random direction of the output tells, without labels, where an error would do harm.
-            if (output := run_on(twin, inputs)).requires_grad:
-                output.backward(torch.randn_like(output))
+            # A random direction of the outputs tells, without labels, where an error would do harm. Each
+            # output is scaled to its own spread, as its error will be.
+            if outputs := [output for output in run_on(twin, inputs) if output.requires_grad]:
+                spreads = [float(x.detach().std(correction=0)) if len(outputs) > 1 else 1 for x in outputs]
+                directions = [torch.randn_like(x) / (s or 1) for x, s in zip(outputs, spreads, strict=True)]
+                torch.autograd.backward(outputs, directions)
     return histograms
 
 
 @torch.no_grad()
-def _site_inputs(converted: nn.Module, sites: Mapping[Call, Matched], inputs: Any) -> dict[Call, Tensor]:
-    tables = {}
+def _site_inputs(
+    converted: nn.Module, sites: Mapping[Call, Matched], inputs: Any
+) -> dict[Call, list[Tensor]]:
+    """A table for each time that a site runs."""
+    tables = defaultdict(list)
 
     def keep(call: Call, x: Tensor) -> None:
-        tables[call] = _table(x, call).clone()  # the network may overwrite it
+        tables[call].append(_table(x, call).clone())  # the network may overwrite it
 
-    with watching_inputs(sites, keep):
+    with repeatable(converted), watching_inputs(sites, keep):
         run_on(converted, inputs)
     return tables
 
@@ -160,6 +152,6 @@ def _table(x: Tensor, call: Call) -> Tensor:
     x = x.detach().movedim(call.axis, -1) if call.channels else x.detach().reshape(-1, 1)
     rows, wanted = x.shape[:-1].numel(), max(1024, _VALUES_AT_ONCE // x.shape[-1])
     if rows > wanted:
-        picked = torch.randint(rows, (wanted,), generator=torch.Generator().manual_seed(0))
-        x = x[torch.unravel_index(picked.to(x.device), x.shape[:-1])]
+        picked = torch.randint(rows, (wanted,), generator=torch.Generator().manual_seed(0), device="cpu")
+        x = x[torch.unravel_index(picked, x.shape[:-1])]
     return x.reshape(-1, x.shape[-1]).to("cpu", torch.float32)

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
+from gcu_zoo.convert.calibration import MIN_INPUTS, require_enough
+from gcu_zoo.convert.closeness import MAX_ERROR, check_max_error, closeness, require_close, worst
 from gcu_zoo.convert.conversion import Conversion
 from gcu_zoo.convert.distillation import distillation_lr
 from gcu_zoo.data.framing import parse_pixel_range
@@ -16,7 +19,7 @@ from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import create_model, model_name
-from gcu_zoo.runs.result import DIVERGED
+from gcu_zoo.runs.result import FINISHED
 from gcu_zoo.runs.setting import ACTIVATION_CODE
 from gcu_zoo.training.assembly import assemble, quiet_lightning
 from gcu_zoo.training.config.description import RunDescription
@@ -25,10 +28,12 @@ from gcu_zoo.training.network import activation_choice
 from gcu_zoo.training.setting import run_setting
 from gcu_zoo.training.starting_weights import starting_weights
 from gcu_zoo.training.trainer import RUNS_FOLDER
-from gcu_zoo.zoo import Weights, check_destination
+from gcu_zoo.zoo import Weights, check_destination, read_weights
 from gcu_zoo.zoo.base_model import BaseModel
 from gcu_zoo.zoo.checkpoints import OWN_ACTIVATION_KEY
-from gcu_zoo.zoo.publishing import check_storage, publish, publish_weights, to_store
+from gcu_zoo.zoo.publishing import check_storage, publish_weights, to_store
+
+_CHECKED_IMAGES = 256  # after a distillation
 
 
 def convert_weights(
@@ -38,6 +43,7 @@ def convert_weights(
     epochs: int,
     flags: Sequence[str],
     *,
+    max_error: float | None,
     fp16: bool,
     differences: bool,
     public: bool,
@@ -47,23 +53,17 @@ def convert_weights(
 
     `choice` has the `model` keys that say which activation goes where, and `flags` are for `fit`.
     """
+    max_error = MAX_ERROR if max_error is None else max_error
+    check_max_error(max_error, "--max_error")
     check_storage(fp16=fp16, differences=differences)
     check_destination(out, overwrite=overwrite, public=public)
     config = _config(source, choice, epochs, out)
     run = describe_fit(flags, [config])
     if differences and not model_name(run.config["model"]["arch"]).startswith(timm_models.PREFIX):
         raise InputError(f"--differences is for timm's models, and {source} is not one.")  # before the work
-    if not epochs:
-        weights = to_store(_converted(run, source), source, differences=differences)
-        return publish_weights(weights, out, fp16=fp16, public=public)
-    if fit_described(run).get("status") == DIVERGED:
-        raise InputError("the distillation diverged, so nothing is published. Lower --model.lr.")
-    assert run.folder
-    if rank_zero_only.rank:  # type: ignore[attr-defined]
+    if not (weights := _distilled(run, max_error) if epochs else _converted(run, source, max_error)):
         return None
-    return publish(
-        run.folder.path, out, fp16=fp16, differences=differences, public=public, overwrite=overwrite
-    )
+    return publish_weights(to_store(weights, source, differences=differences), out, fp16=fp16, public=public)
 
 
 def _config(source: str, choice: Mapping[str, Any], epochs: int, out: str) -> dict[str, Any]:
@@ -91,7 +91,35 @@ def _config(source: str, choice: Mapping[str, Any], epochs: int, out: str) -> di
 
 
 @quiet_lightning()
-def _converted(run: RunDescription, source: str) -> Weights:
+def _distilled(run: RunDescription, max_error: float) -> Weights | None:
+    built = assemble(run)
+    model, data = built.model, built.data
+    held_out = len(data.val_dataloader().indices)
+    require_enough(sum(data.class_counts) + held_out)
+    if (status := fit_described(run).get("status")) != FINISHED:
+        raise InputError(
+            f"the distillation {status or 'did not finish'}, so nothing is published. Lower --model.lr."
+        )
+    if rank_zero_only.rank:  # type: ignore[attr-defined]
+        return None
+    assert run.folder and model.original  # `fit` has checked
+    weights = read_weights(run.folder.path)
+    model.network.load_state_dict(weights.state_dict)
+    # A small folder has too few held-out images to go by, so its figure is that of the images it trained on.
+    split = "val" if held_out >= MIN_INPUTS // 2 else "train"
+    images = data.sample_batch(split, _CHECKED_IMAGES)[0]
+    batches = map(model.normalise, images.split(data.batch_size))
+    reached = worst(closeness(model.network.eval(), model.original.network.eval(), batches))
+    require_close(reached, max_error, "--max_error")
+    if split == "train":
+        return replace(
+            weights, metrics={"split": split, "samples": len(images), "agreement": reached.agreement}
+        )
+    return weights
+
+
+@quiet_lightning()
+def _converted(run: RunDescription, source: str, max_error: float) -> Weights:
     built = assemble(run)
     model, data = built.model, built.data
     model.prepare_fit(data, [])
@@ -100,6 +128,7 @@ def _converted(run: RunDescription, source: str) -> Weights:
     batches = (model.normalise(images.to(model.device)) for images, _ in data.train_dataloader())
     conversion = model.original.convert(model.network, batches)
     print(conversion)
+    require_close(worst(conversion.outputs), max_error, "--max_error")
     mean, std = model.normalisation
     return Weights(
         model_args={
@@ -132,7 +161,11 @@ def _recipe(run: RunDescription, source: str, conversion: Conversion, own_code: 
     """It names the source only where that is no path on this machine."""
     is_local = user_path(source).exists()
     return {
-        "conversion": {"source": None if is_local else source, "images": conversion.calibration_inputs},
+        "conversion": {
+            "source": None if is_local else source,
+            "images": conversion.calibration_inputs,
+            "input_ranges": conversion.input_ranges,
+        },
         "data": {"dataset": dataset_name(run.config["data"]["dataset"])},
         "run": {"seed": run.seed} | ({OWN_ACTIVATION_KEY: own_code} if own_code else {}),
     }

@@ -1,7 +1,8 @@
 """The trained network that a matched run starts from: what it is converted from, and distilled towards."""
 
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +10,12 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from gcu_zoo.convert.calibration import stored_batches
+from gcu_zoo.convert.batch_inputs import BatchReader
+from gcu_zoo.convert.calibration import MIN_INPUTS, sampled
+from gcu_zoo.convert.closeness import MAX_ERROR, shortfall, worst
 from gcu_zoo.convert.conversion import Conversion, fit_to_original, undisturbed, working_copy
 from gcu_zoo.convert.distillation import Teacher
+from gcu_zoo.data.batches import TrainingBatches
 from gcu_zoo.models.registry import native_calls
 from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.trace import Call
@@ -40,19 +44,42 @@ class Original:
     def calls(self) -> list[Call]:
         return native_calls(self.network, self.config["image_size"])
 
-    def convert(self, network: nn.Module, batches: Iterable[Tensor]) -> Conversion:
+    def convert(
+        self,
+        network: nn.Module,
+        batches: Iterable[Tensor],
+        *,
+        least: int = MIN_INPUTS,
+        is_shuffled: bool = True,
+    ) -> Conversion:
         """Fit `network`, which holds these weights and the new activations, on normalised images."""
-        device = placement(network)[0]
-        with undisturbed(network), stored_batches(batches, network) as (fitting, held_out):
-            converted, original = working_copy(network), working_copy(self.network).to(device)
-            conversion = fit_to_original(converted, original, self.calls, fitting, held_out)
+        with undisturbed(network):
+            converted, original = working_copy(network), working_copy(self.network).to(placement(network)[0])
+            with sampled(batches, BatchReader(original), least=least, is_shuffled=is_shuffled) as sample:
+                conversion = fit_to_original(converted, original, self.calls, sample)
         network.load_state_dict(converted.state_dict())
-        return conversion
+        (ends,) = conversion.input_ranges.values()
+        return replace(conversion, input_ranges={"normalised pixels": ends})
 
     def convert_on_rank_zero(self, network: nn.Module, batches: Iterable[Tensor], trainer: Trainer) -> None:
-        """The ranks see different images, so the others take rank 0's result."""
+        """The ranks see different images, so the others take rank 0's result.
+
+        Here the conversion is only where training starts, and the run's figures are measured afterwards. So
+        neither few images nor a large error is refused.
+        """
         if trainer.is_global_zero:
-            print(f"Converting the trained weights.\n\n{self.convert(network, batches)}\n", flush=True)
+            print("Converting the trained weights.\n", flush=True)
+            is_shuffled = isinstance(trainer.train_dataloader, TrainingBatches)
+            conversion = self.convert(network, batches, least=2, is_shuffled=is_shuffled)
+            if conversion.calibration_inputs + conversion.held_out_inputs < MIN_INPUTS:
+                print("The images are too few to tell how close the result is to the original.\n", flush=True)
+            else:
+                print(f"{conversion}\n", flush=True)
+                if shortfall(worst(conversion.outputs), MAX_ERROR):
+                    warnings.warn(
+                        "converting lost much of the pretraining. Fewer model.sites would keep more.",
+                        stacklevel=1,
+                    )
         if trainer.world_size > 1:
             state = {key: value.cpu() for key, value in network.state_dict().items()}
             network.load_state_dict(trainer.strategy.broadcast(state))

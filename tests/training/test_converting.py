@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 QUIET = {"trainer.enable_progress_bar": False, "trainer.precision": 32, "feature_maps.every_n_epochs": 0}
 FLAGS = [f"--{key}={value}" for key, value in QUIET.items()]
+FEW_STEPS = ["--trainer.limit_train_batches=3", *FLAGS]
 
 
 @pytest.fixture(scope="module")
@@ -62,16 +63,27 @@ def test_a_distillation_on_unlabelled_photos_resumes_without_its_source(cli, tmp
     assert whole.code == 0, whole.err
     assert "agreement with the original" in whole.out
     assert load_pretrained("whole").classes == list("0123456789")
-    assert json.loads((tmp_path / "whole/config.json").read_text())["metrics"].keys() & {
-        "accuracy",
-        "agreement",
-    } == {"agreement"}
+    metrics = json.loads((tmp_path / "whole/config.json").read_text())["metrics"]
+    assert metrics.keys() == {"split", "samples", "agreement"} and metrics["samples"] > 30
 
     with patch("gcu_zoo.training.loggers.MetricsCSV.write", side_effect=SystemExit(9)):
         assert cli(*command, "--out=broken", "--run_dir=run").code == 9
     shutil.rmtree("source")
     assert cli("fit", "--ckpt_path=run").code == 0
     assert same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_fit_trains_on_from_a_conversion_that_is_poor_or_has_few_images(cli, tmp_path, trained, recwarn):
+    flags = f"--model.weights={trained}", "--model.match=true", "--model.sites=-1", "--trainer.max_epochs=1"
+    write_splits(tmp_path / "pets", train=3, test=1)
+    few = "--model.conv_activation=gcu", "--data.dataset=folder", "--data.root=pets"
+    outcome = cli("fit", *flags, *few, *FEW_STEPS, "--run_dir=few")
+    assert outcome.code == 0, outcome.err
+    assert "too few to tell" in outcome.out and "agreement" not in outcome.out
+    with patch.dict(registry._ACTIVATIONS):
+        gcu_zoo.register_activation("flat", lambda z: 0 * z)
+        assert cli("fit", *flags, "--model.conv_activation=flat", *FEW_STEPS, "--run_dir=poor").code == 0
+    assert any("lost much of the pretraining" in str(warning.message) for warning in recwarn)
 
 
 def test_a_built_in_never_stands_in_for_the_authors_activation_of_its_name(cli, tmp_path, trained):
@@ -112,6 +124,13 @@ def test_two_ranks_convert_freeze_and_distil_as_one_run(cli_process, tmp_path, t
         (["--out=out", "--data.root=pets", "--data.dataset=folder"], "set data.dataset to unlabelled"),
         (["--out=out", "--data.root=pets", "--activation=native"], "nothing to convert"),
         (["--out=out", "--data.root=pets", "--sites=layer9"], "layer9"),
+        (["--out=out", "--data.root=pets"], "too few inputs"),
+        (["--out=out", "--data.root=pets", "--epochs=1"], "too few inputs"),
+        (["--out=out", "--data.dataset=digits", "--sites=-1", "--max_error=1e-9"], "raise --max_error"),
+        (
+            ["--out=out", "--data.dataset=digits", "--sites=-1", "--epochs=1", "--model.lr=0.5", *FEW_STEPS],
+            "too far",
+        ),
     ],
 )
 def test_convert_refuses_what_it_cannot_do(cli, tmp_path, trained, words, named):
