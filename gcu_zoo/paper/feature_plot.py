@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gcu_zoo.data.decoding import read_image, square_pixels
+from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.errors import InputError
 from gcu_zoo.replace.feature_maps import COLOURS, capture_feature_maps
 from gcu_zoo.zoo.loading import build_model, read_weights
@@ -24,14 +25,15 @@ _CHANNELS, _PER_ROW = 12, 6
 def feature_figure(sources: Sequence[str], image_path: Path, layers: int | str = 3) -> Figure:
     """A column per model and a row per layer. `layers` is a count of evenly spaced ones, or `sites`."""
     all_weights = [read_weights(source) for source in sources]
-    image = read_image(image_path, all_weights[0].pixel_range)
+    framing = Preprocess(**all_weights[0].preprocessing).framing
+    image = read_image(image_path, framing.pixel_range)
     columns = [_column(*model, image_path, layers) for model in zip(sources, all_weights, strict=True)]
     rows = max(len(maps) for _, maps in columns)
     figure = Figure(figsize=(2 + 5.6 * len(columns), 0.6 + 2 * rows), layout="constrained")
     widths = [2] + [5.6] * len(columns)
     photo, *panels = figure.subfigures(1, len(widths), squeeze=False, width_ratios=widths)[0]
     axes = photo.subplots()
-    axes.imshow(square_pixels(image, min(256, *image.size), all_weights[0].resize))
+    axes.imshow(square_pixels(image, min(256, *image.size), framing.resize))
     axes.set_title("input", fontsize="medium")
     axes.set_axis_off()
     for panel, (title, maps) in zip(panels, columns, strict=True):

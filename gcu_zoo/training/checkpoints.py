@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -12,6 +12,7 @@ from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.files import FORMAT, replacing
 from gcu_zoo.runs.checkpoint import About
 from gcu_zoo.training.datamodule import ImageData
+from gcu_zoo.zoo.weight_format import framing_in
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -32,8 +33,7 @@ def describe_model(about: About, arguments: Mapping[str, Any], data: ImageData |
     about["classes"] = data.classes if data and is_labelled else arguments["classes"] or numbers
     about["image_size"] = data.image_size if data else arguments["image_size"]
     if data:
-        about["resize"], about["pixel_range"] = data.resize, data.pixel_range
-        about["crop_pct"], about["interpolation"] = data.crop_pct, data.interpolation
+        about.update(cast(About, framing_in(vars(data.framing))))
 
 
 def _arguments_of(data: ImageData) -> dict[str, Any]:

@@ -32,9 +32,8 @@ from gcu_zoo.training.freezing import (
 from gcu_zoo.training.loggers import log_scalars
 from gcu_zoo.training.loss import loss_weights, summed_loss
 from gcu_zoo.training.network import fastest_memory_format, head_keys
-from gcu_zoo.training.optimization import Optimization
+from gcu_zoo.training.optimization import Optimization, Schedule
 from gcu_zoo.training.original import Original
-from gcu_zoo.training.schedule import Schedule
 from gcu_zoo.training.starting_weights import default_match, starting_network
 from gcu_zoo.training.weight_average import WeightAverage
 

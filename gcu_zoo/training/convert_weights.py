@@ -12,7 +12,6 @@ from gcu_zoo.convert.calibration import MIN_INPUTS, require_enough
 from gcu_zoo.convert.closeness import MAX_ERROR, check_max_error, closeness, require_close, worst
 from gcu_zoo.convert.conversion import Conversion
 from gcu_zoo.convert.distillation import distillation_lr
-from gcu_zoo.data.framing import parse_pixel_range
 from gcu_zoo.data.registry import dataset_name
 from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
@@ -146,11 +145,9 @@ def _converted(run: RunDescription, source: str, max_error: float) -> Weights:
             "samples": conversion.held_out_inputs,
             "agreement": conversion.agreement,
         },
-        recipe=_recipe(run, source, conversion, run_setting(run, built)[ACTIVATION_CODE]),
-        resize=data.resize,
-        pixel_range=parse_pixel_range(data.pixel_range),
-        crop_pct=data.crop_pct,
-        interpolation=data.interpolation,
+        recipe=_recipe(run, source, conversion, run_setting(run, built)[ACTIVATION_CODE])
+        | {key: entry for key, entry in model.origin.items() if key == "started_from"},
+        framing=vars(data.framing),
         base_model=BaseModel.of(source)
         if model.hparams["pretrained"]
         else starting_weights(source).base_model,

@@ -17,8 +17,7 @@ from gcu_zoo.convert.distillation import Teacher
 from gcu_zoo.convert.running import count_of, rows_of
 from gcu_zoo.replace.trace import Call
 from gcu_zoo.training.assembly import quiet_lightning
-from gcu_zoo.training.optimization import Optimization
-from gcu_zoo.training.schedule import Schedule
+from gcu_zoo.training.optimization import Optimization, Schedule
 
 
 @quiet_lightning()

@@ -16,14 +16,14 @@ from gcu_zoo.runs.result import FIGURES, FINISHED
 from gcu_zoo.runs.setting import OPTIONAL_KEYS
 from gcu_zoo.runs.upgrade import unrecorded_base_model
 from gcu_zoo.zoo.base_model import BaseModel
-from gcu_zoo.zoo.weight_format import Weights, damaged, optional_preprocessing
+from gcu_zoo.zoo.weight_format import USUAL_FRAMING, Weights, damaged
 
 # Lists of what goes out, not of what stays, so that a key added later can't leak.
 _RECIPE_KEYS = {
     "model": "norm_scale pretrained optimizer lr lr_decay schedule momentum weight_decay norm_weight_decay"
     " label_smoothing class_weights distil freeze freeze_epochs backbone_lr_scale ema init_scale",
-    "data": "dataset batch_size image_size augment val_fraction split_seed resize pixel_range"
-    " crop_pct interpolation labels file_column label_column split_column group_column"
+    "data": f"dataset batch_size image_size augment val_fraction split_seed {' '.join(USUAL_FRAMING)}"
+    " labels file_column label_column split_column group_column"
     " auto_augment mixup cutmix",
     "trainer": "max_epochs max_steps precision accumulate_grad_batches gradient_clip_val"
     " gradient_clip_algorithm sync_batchnorm limit_train_batches limit_val_batches limit_test_batches",
@@ -65,7 +65,7 @@ def read_checkpoint(path: Path) -> Weights:
             warnings=result.get("warnings", []),
             base_model=_base_model(about),
             **{key: about[key] for key in ("classes", "image_size", "mean", "std")},
-            **optional_preprocessing(about),
+            framing=about,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise damaged(path, error) from error

@@ -97,7 +97,7 @@ def _require_own_activations(weights: Weights, source: object) -> None:
     """A built-in must not stand in for an author's own activation of the same name."""
     run = weights.recipe.get("run", {})
     names = {weights.model_args[key] for key in ("conv_activation", "dense_activation")}
-    own = {name for name in names if is_registered(name) and registered_source(name)}
+    own = {name for name in names if name and is_registered(name) and registered_source(name)}
     for name in may_be_the_authors(names - own, run, bool(run.get(OWN_ACTIVATION_KEY)) and not own):
         raise InputError(f"{source} was trained with its author's own {name}. That needs --import.")
 

@@ -81,7 +81,7 @@ def publish(
     if license:
         weights = replace(weights, license=license.lower())
     if crop_pct is not None:
-        weights = replace(weights, crop_pct=crop_pct)
+        weights = replace(weights, framing=weights.framing | {"crop_pct": crop_pct})
     if rescore:
         weights = _rescored(weights, source, fp16, str(root) if root else None)
     return publish_weights(weights, destination, fp16=fp16, public=public)

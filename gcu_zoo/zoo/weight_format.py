@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from gcu_zoo.data.decoding import PixelRange
-from gcu_zoo.data.framing import interpolation_name, parse_crop_pct, parse_pixel_range, resize_name
+from gcu_zoo.data.framing import Framing
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import FORMAT, check_format, read_json, replacing, write_json
 from gcu_zoo.zoo.base_model import BaseModel
@@ -23,7 +22,8 @@ PUBLISHED_FILES = (WEIGHTS_FILE, CARD_FILE, CONFIG_FILE)
 LIBRARY = "gcu-zoo"
 # The first release would take differences for whole weights, so their folders have a format that it refuses.
 DIFFERENCES_FORMAT, DIFFERENCES_DTYPE = 2, "int8"
-_USUAL_PREPROCESSING = {"resize": "crop", "pixel_range": None, "crop_pct": None, "interpolation": "bicubic"}
+# The `data.*` keys that a model keeps, each with the value that its absence means.
+USUAL_FRAMING = {key.name: key.default for key in fields(Framing) if key.name != "size"}
 MODEL_KEYS = ("arch", "arch_args", "conv_activation", "dense_activation", "activation_args", "sites")
 # With these timm reads other files or downloads. They only choose starting weights, so no model needs them.
 _LOADING_ARGS = ("checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir", "pretrained")
@@ -43,10 +43,7 @@ class Weights:
     recipe: dict[str, Any]
     stored_dtype: str = "float32"
     widened: bool = False  # stored in fp32, but from a file with fewer bits
-    resize: str = "crop"
-    pixel_range: PixelRange | None = None
-    crop_pct: float | None = None
-    interpolation: str = "bicubic"
+    framing: dict[str, Any] = field(default_factory=dict)  # as `framing_in` gives it
     base_model: BaseModel | None = None
     license: str | None = None  # where it isn't the base's
     warnings: list[str] = field(default_factory=list)  # those of its run
@@ -60,11 +57,7 @@ class Weights:
         args["arch_args"] = {k: v for k, v in (args["arch_args"] or {}).items() if k not in _LOADING_ARGS}
         self.model_args = args
         self.mean, self.std = tuple(map(float, self.mean)), tuple(map(float, self.std))
-        self.resize, self.pixel_range = resize_name(self.resize), parse_pixel_range(self.pixel_range)
-        self.crop_pct, self.interpolation = (
-            parse_crop_pct(self.crop_pct),
-            interpolation_name(self.interpolation),
-        )
+        self.framing = framing_in(self.framing)
         is_valid = {
             "arch": isinstance(args["arch"], str) and ":" not in args["arch"],  # no timm/hf-hub:...
             "classes": isinstance(self.classes, list) and {type(name) for name in self.classes} == {str},
@@ -98,17 +91,13 @@ class Weights:
     @property
     def preprocessing(self) -> dict[str, Any]:
         """The arguments of `Preprocess`."""
-        optional = optional_preprocessing(vars(self))
-        return {"image_size": self.image_size, "mean": self.mean, "std": self.std, **optional}
+        return {"image_size": self.image_size, "mean": self.mean, "std": self.std, **self.framing}
 
 
-def optional_preprocessing(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of the framing among `values`, unless they are what their absence means."""
-    return {
-        key: values[key]
-        for key, usual in _USUAL_PREPROCESSING.items()
-        if values.get(key) not in (None, usual)
-    }
+def framing_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of USUAL_FRAMING that have other values here, checked and in their one spelling."""
+    checked = vars(Framing(1, **{key: values[key] for key in USUAL_FRAMING if values.get(key) is not None}))
+    return {key: checked[key] for key, usual in USUAL_FRAMING.items() if checked[key] != usual}
 
 
 def write_published(folder: Path, weights: Weights, fp16: bool) -> dict[str, Any]:
@@ -176,7 +165,7 @@ def read_published(folder: Path, source: object, cache_dir: str | Path | None = 
             warnings=config.get("warnings", []),
             **{key: config[key] for key in ("classes", "metrics", "recipe")},
             **{key: config["preprocessing"][key] for key in ("image_size", "mean", "std")},
-            **optional_preprocessing(config["preprocessing"]),
+            framing=config["preprocessing"],
         )
         if "differences" in config:  # `weights` has widened its tensors
             weights.differences = Differences(safetensors.torch.load(content), **config["differences"])

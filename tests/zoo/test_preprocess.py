@@ -45,13 +45,16 @@ def test_a_published_timm_model_describes_itself_and_not_its_base(published):
     ],
 )
 def test_with_a_crop_pct_timm_gives_the_same_pixels(framing, size):
-    model = build_model(replace(read_weights(NAME), **framing), NAME)
+    model = build_model(replace(read_weights(NAME), framing=framing), NAME)
     torch.testing.assert_close(by_timm(model, photo(size)), model.preprocess(photo(size)))
 
 
 @pytest.mark.parametrize("resize", ["crop", "squash", "pad"])
 def test_without_one_timm_gives_nearly_the_same_pixels(resize):
-    model, image = build_model(replace(read_weights(NAME), resize=resize), NAME), photo((500, 375))
+    model, image = (
+        build_model(replace(read_weights(NAME), framing={"resize": resize}), NAME),
+        photo((500, 375)),
+    )
     assert (by_timm(model, image) - model.preprocess(image)).abs().mean() < 0.02
 
 

@@ -50,7 +50,8 @@ class Mistakes(Callback):
             others = outputs.scatter(1, answers[:, None], -torch.inf).logsumexp(1)
             self._batches[self._split].append((top - others, batch[1], answers))
 
-    on_test_batch_end = on_validation_batch_end
+    def on_test_batch_end(self, *arguments: Any, **_: Any) -> None:
+        self.on_validation_batch_end(*arguments)
 
     def sheet(self, trainer: Trainer, data: ImageData, split: str) -> Image.Image | None:
         """Every rank must call it. Rank 0 gets the sheet, if the split has labels."""
@@ -91,7 +92,7 @@ def _draw(title: str, mistakes: list[Mistake], images: list[Tensor], data: Image
         captions = (
             (f"label: {data.classes[mistake.label]}", "black"),
             (f"{1 / (1 + math.exp(-mistake.log_odds)):.1%}: {data.classes[mistake.answer]}", _RED),
-            (data._source.images.name(mistake.image).removeprefix(f"{data.root}/"), _GREY),
+            (data.image_name(mistake.image), _GREY),
         )
         for line, (text, colour) in enumerate(captions):
             pen.text((x, y + _SIDE + 2 + line * _LINE), _fitted(printable(text), font), colour, font)
@@ -99,8 +100,8 @@ def _draw(title: str, mistakes: list[Mistake], images: list[Tensor], data: Image
 
 
 def _fitted(text: str, font: ImageFont.FreeTypeFont) -> str:
-    """Shortened in its middle to an image's width, since file names often differ only at their ends."""
-    shown, kept = text, min(len(text) // 2, 30)
+    """Shortened to an image's width, mostly at its start, since a path's end tells the most."""
+    shown, kept = text, min(len(text), 60)
     while font.getlength(shown) > _SIDE:
-        shown, kept = f"{text[:kept]}…{text[-kept:]}", kept - 1
+        shown, kept = f"{text[:7]}…{text[-kept:]}", kept - 1
     return shown

@@ -5,6 +5,7 @@ from typing import Any
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
+from gcu_zoo.flags import as_plain
 from gcu_zoo.models import timm_models
 from gcu_zoo.models.registry import model_name
 from gcu_zoo.runs.checkpoint import Checkpoint
@@ -15,6 +16,7 @@ from gcu_zoo.training.config.layers import Layer
 from gcu_zoo.training.config.parser import FROM_DATA
 from gcu_zoo.training.starting_weights import starting_weights
 from gcu_zoo.zoo.checkpoints import load_checkpoint
+from gcu_zoo.zoo.weight_format import USUAL_FRAMING
 
 # A checkpoint is a weights file, so the classes that it names here are never imported.
 OBJECT_KEYS = {"accelerator", "strategy", "logger", "callbacks", "plugins", "profiler"}
@@ -85,8 +87,7 @@ def settled_layer(folder: RunFolder) -> Layer:
 def framing_layer(folder: RunFolder) -> Layer:
     """A run keeps the framing that its starting weights brought, which may be gone by now."""
     setting = (folder.record() or {}).get("setting", {})
-    keys = "data.resize", "data.crop_pct", "data.interpolation"
-    return str(folder.record_file), {key: value_of(setting, key) for key in keys}
+    return str(folder.record_file), {f"data.{key}": value_of(setting, f"data.{key}") for key in USUAL_FRAMING}
 
 
 def pretrained_layer(arch: str) -> Layer:
@@ -98,13 +99,7 @@ def pretrained_layer(arch: str) -> Layer:
 def weights_layer(source: str, command: str) -> Layer:
     """Weights that were trained with the default framing leave a new run its own."""
     weights = starting_weights(source)
-    data: dict[str, Any] = {"image_size": weights.image_size}
-    if weights.resize != "crop" or command != "fit":
-        data["resize"] = weights.resize
-    if weights.pixel_range:
-        data["pixel_range"] = list(weights.pixel_range)
-    if weights.crop_pct or command != "fit":
-        data["crop_pct"] = weights.crop_pct
-    if weights.interpolation != "bicubic" or command != "fit":
-        data["interpolation"] = weights.interpolation
+    # The range of pixels is that of the files, which may be others now.
+    usual = {key: value for key, value in USUAL_FRAMING.items() if command != "fit" and key != "pixel_range"}
+    data = as_plain({"image_size": weights.image_size, **usual, **weights.framing})
     return source, {"model": weights.model_args | {"match": None}, "data": data}
