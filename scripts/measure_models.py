@@ -28,7 +28,8 @@ from gcu_zoo import create_model, replace_activations
 from gcu_zoo.files import write_text
 from gcu_zoo.models.registry import input_normalisation
 from gcu_zoo.replace.gradients import initial_gradients
-from gcu_zoo.replace.trace import KINDS, native_size, trace
+from gcu_zoo.replace.kinds import KINDS
+from gcu_zoo.replace.trace import native_size, trace
 
 TIMM = """
 resnet18 resnet50 seresnet50 resnext26ts res2net50_48w_2s resnest14d skresnet18 ecaresnet26t resnetv2_50

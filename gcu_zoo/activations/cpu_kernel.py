@@ -29,8 +29,6 @@ THREADED = _share_torch_threads()
 
 class CpuKernel:
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
-    # An editable install keeps the extension of an earlier release until it is installed again.
-    takes_constants = hasattr(_extension, "run_matched")
 
     def __init__(self, instruction_set: str | None = None) -> None:
         """By default it uses the instruction set that torch uses, and so obeys ATEN_CPU_CAPABILITY."""

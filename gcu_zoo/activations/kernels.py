@@ -18,7 +18,6 @@ PLAIN = "plain"
 class Kernel(Protocol):
     name: str
     dtypes: tuple[torch.dtype, ...]
-    takes_constants: bool
 
     def __call__(
         self, x: Tensor, grad: Tensor | None, out: Tensor, constants: Tensor | None = None, run: int = 1

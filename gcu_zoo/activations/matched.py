@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gcu_zoo.activations.growing_cosine import GCU, is_eager, slope
-from gcu_zoo.activations.kernels import Kernel, is_in_memory, kernel_for, run_kernel
+from gcu_zoo.activations.kernels import is_in_memory, kernel_for, run_kernel
 from gcu_zoo.compat.module_casts import Float32Tables
 from gcu_zoo.errors import InputError
 
@@ -102,21 +102,16 @@ class _FusedMatchedGCU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
         # With gradients enabled this pass is itself being differentiated.
-        if not torch.is_grad_enabled() and is_eager(grad) and (kernel := _kernel_for(x, grad)):
+        if not torch.is_grad_enabled() and is_eager(grad) and (kernel := kernel_for(x, grad)):
             return run_kernel(kernel, x, grad, ctx.constants, ctx.axis), None, None
         a, b, c, _ = _rows(ctx.constants, ctx.axis)
         return _like(grad * a * c * slope(x * a + b), x), None, None
 
 
 def _value(x: Tensor, constants: Tensor, axis: int) -> Tensor:
-    if kernel := _kernel_for(x, x):
+    if kernel := kernel_for(x, x):
         return run_kernel(kernel, x, None, constants, axis)
     a, b, c, d = _rows(constants, axis)
     z = (x * a).add_(b)
     # Not a view, as autograd forbids changing in place a view that a function of ours has returned.
     return _like(torch.cos(z).mul_(z).mul_(c).add_(d), x).detach()
-
-
-def _kernel_for(x: Tensor, grad: Tensor) -> Kernel | None:
-    kernel = kernel_for(x, grad)
-    return kernel if kernel and kernel.takes_constants else None

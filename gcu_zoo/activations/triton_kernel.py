@@ -94,7 +94,6 @@ def matched_backward_kernel(  # type: ignore[no-untyped-def]
 class TritonKernel:
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
     name = "Triton"
-    takes_constants = True
 
     def __call__(
         self, x: Tensor, grad: Tensor | None, out: Tensor, constants: Tensor | None = None, run: int = 1

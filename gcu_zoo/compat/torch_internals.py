@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from types import FrameType, GeneratorType
 from typing import Any
 
 import torch
@@ -78,12 +77,20 @@ def unscales_in_its_step(optimizer: torch.optim.Optimizer) -> bool:
 
 def version(tensor: Tensor) -> int:
     """A count that rises whenever the tensor, or a view of it, is changed in place."""
-    return tensor._version
+    return _outside_transforms(tensor)._version
 
 
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
+    tensor = _outside_transforms(tensor)
     return tensor if tensor._base is None else tensor._base
+
+
+def _outside_transforms(tensor: Tensor) -> Tensor:
+    """Each `torch.func` transform wraps the tensors that it is given."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
@@ -102,9 +109,12 @@ def set_child_table(module: nn.Module, children: dict[str, nn.Module | None]) ->
     vars(module)[_CHILDREN] = children
 
 
-def is_replica(module: nn.Module) -> bool:
-    """Whether DataParallel made this module, as a shallow copy of another."""
-    return getattr(module, "_is_replica", False)
+def forward_pre_hooks(module: nn.Module) -> dict[Any, Any]:
+    return module._forward_pre_hooks
+
+
+def forward_hooks(module: nn.Module) -> dict[Any, Any]:
+    return module._forward_hooks
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
@@ -132,28 +142,9 @@ def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
     module._register_load_state_dict_pre_hook(hook, with_module=True)
 
 
-def recomputation_slot(frame: FrameType) -> tuple[Any, str] | None:
-    """For a frame that runs a checkpoint, the object and attribute that hold what its backward pass reruns.
-
-    Other libraries' checkpoints are copies of torch's reentrant one, and are found too.
-    """
-    code = frame.f_code
-    if code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
-        context = frame.f_locals["ctx"]
-        return (context, "run_function") if hasattr(context, "run_function") else None
-    if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-        for value in frame.f_locals.values():
-            if isinstance(value, GeneratorType) and value.gi_frame:
-                try:
-                    state = value.gi_frame.f_locals["new_frame"]
-                    state.recompute_fn  # noqa: B018
-                except (KeyError, AttributeError) as error:
-                    raise RuntimeError(
-                        f"with torch {torch.__version__}, this checkpoint would rerun the wrong activations."
-                        " Give each activation call in it a module of its own."
-                    ) from error
-                return state, "recompute_fn"
-    return None
+def is_in_backward() -> bool:
+    """Whether a backward pass runs the current code, as it does a checkpoint's second run."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_compiler_loaded() -> bool:

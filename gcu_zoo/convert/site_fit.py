@@ -36,7 +36,7 @@ def match_to_real_inputs(
     histograms = _histograms(original, calls, replacements, batches, converted)
     grids = curve_grids(replacements)
     for call, histogram in histograms.items():
-        replacements[call].matched_constants[:] = grids[call.kind].fit(
+        replacements[call].matched_constants[:] = grids[call].fit(
             histogram.mean, histogram.std, *histogram.weights_and_targets()
         )
 

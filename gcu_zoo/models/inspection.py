@@ -11,8 +11,9 @@ from gcu_zoo.errors import InputError
 from gcu_zoo.models.registry import create_model, model_name, native_calls
 from gcu_zoo.replace.gradients import initial_gradients
 from gcu_zoo.replace.inspection import gradient_report, site_table
-from gcu_zoo.replace.replace import Request
-from gcu_zoo.replace.trace import KINDS, native_size
+from gcu_zoo.replace.kinds import KINDS
+from gcu_zoo.replace.request import Request
+from gcu_zoo.replace.trace import native_size
 
 _BATCH_PIXELS = 2**15
 _MAX_GRADIENT_SIZE = 1024
@@ -60,7 +61,7 @@ def describe(
     title = f"{model_name(arch)}: {parameters:,} parameters; sites: "
     title += ", ".join(f"{kinds[kind]} {kind}" for kind in KINDS)
     parts = [title, site_table(untouched, calls, request)]
-    if not request.candidates(calls):
+    if not request.wanted or not (request.candidates(calls) or request.sites):
         return "\n\n".join(
             [*parts, "Nothing is replaced: there is no site of a kind that was given an activation."]
         )

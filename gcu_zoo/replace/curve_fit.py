@@ -8,9 +8,9 @@ from torch import Tensor
 from gcu_zoo.errors import InputError
 
 # A channel's inputs are described by a weight at each of these points, in standard deviations from its mean.
-POINTS = torch.linspace(-12, 12, 145)
-_SLOPES = torch.logspace(-1.3, 0.3, 41)  # of f's argument, for each standard deviation
-_PHASES = torch.linspace(-5, 5, 126)  # f's argument at the mean
+POINTS = torch.linspace(-12, 12, 145, device="cpu")
+_SLOPES = torch.logspace(-1.3, 0.3, 41, device="cpu")  # of f's argument, for each standard deviation
+_PHASES = torch.linspace(-5, 5, 126, device="cpu")  # f's argument at the mean
 # Without a cost on c, a nearly straight target gets a huge c on a flat stretch of f, with a d to cancel it.
 _RIDGE = 1e-4
 _CHANNELS_AT_ONCE = 128

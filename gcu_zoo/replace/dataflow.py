@@ -1,12 +1,13 @@
 """Record one forward pass as a graph of operations, and answer questions about where values go."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
-from types import FrameType
+from itertools import islice, takewhile
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,9 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from gcu_zoo.compat.torch_internals import CHILD_ACCESSORS, Convolution, tree_leaves, version, view_base
 from gcu_zoo.replace import recognise
-from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, function_name
-from gcu_zoo.replace.locations import Location, calling_method, current_location
-from gcu_zoo.replace.rerouting import original_class
+from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, PerCall, function_name
+from gcu_zoo.replace.rerouting import calling_module, frames, original_class
 
 ACTIVATION = "activation"
 _MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"}
@@ -40,8 +40,8 @@ class Node:
     channel_stride: int | None = None  # finds the channel axis in any view of the value
     is_index: bool = False  # holds integers or booleans, so it picks values and passes none on
     per_region: bool = False  # its first axis counts a detector's regions, which are its samples
-    layer: str = ""  # for a layer's result, the module that computed it
-    location: Location = ()  # and where in the code
+    is_learnt: bool = False  # its operation took trainable weights
+    label: str = ""  # of the activation that computed it
 
     @property
     def pools_regions(self) -> bool:
@@ -87,15 +87,16 @@ class Event:
     node: Node
     spatial: bool
     function: Function | None  # set for a call of a function
-    method: str  # of the module that called it
+    runs: str  # the path of the module that ran, which differs from `path` inside a `PerCall`
     reachable: bool
     overwritten: Node | None  # the input after an in-place call
     watched: list[tuple[Tensor, int]]  # the input and output, with their versions
     shape: tuple[int, ...]
     axis: int | None  # of the input's channels, counted from the end
-    location: Location
-    depth: int  # as in `Route`
-    layers: set[str]  # the nearest layers before it
+    time: int  # how many layers had finished
+    place: tuple[CodeType | None, object]  # the code that made the call, and where in it
+    functions: set[str]  # the names of those that led to it
+    has_separate_backward: bool  # as `calling_module` tells it
 
     @property
     def modified_later(self) -> bool:
@@ -112,16 +113,35 @@ class Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, original: nn.Module, batch: int) -> None:
         super().__init__()
         self.events: list[Event] = []
-        self.visits: list[str] = []
+        self.visits = Counter[str]()
+        self.finished: list[str] = []  # the modules with weights, each time that one returns
+        self.entered: dict[str, int] = {}  # how many had finished when a module last began
         self._original, self._batch = original, batch
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[nn.Module] = []
         self._values: dict[int, tuple[Tensor, int, Node]] = {}  # holds each tensor, so its id isn't reused
         self._behaviours: dict[tuple[type, str], str | None] = {}
         self._paused = False
-        self._entries: dict[str, FrameType | None] = {}  # the frames that are running modules, by their paths
-        for module in model.modules():
+        self._choice: nn.Module | None = None  # the first module that the running activation called
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        self._learnt = {id(weight): weight for weight in trainable or model.parameters()}
+        self._layers = []
+        for path, module in model.named_modules():
             vars(module)["forward"] = partial(self._run_module, module, module.forward)
+            if path and list(module.parameters(recurse=False)):
+                self._layers.append(path)
+                module.register_forward_hook(lambda module, *_: self.finished.append(self._paths[id(module)]))
+
+    def layers_in(self, scope: str) -> list[str]:
+        """The modules inside one that have weights of their own, apart from learnable activations."""
+        inside = [path for path in self._layers if not scope or path.startswith(f"{scope}.")]
+        activations = tuple({f"{event.path}." for event in self.events})
+        return [
+            path
+            for path in inside
+            if not f"{path}.".startswith(activations)
+            and not recognise.is_named_activation(self._original.get_submodule(path))
+        ]
 
     def run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for tensor in tensors_in((args, kwargs)):
@@ -144,13 +164,15 @@ class Recorder(TorchFunctionMode):
         written = [
             tensor for tensor in tensors_in(args[0] if op == "setitem" else result) if self._is_new(tensor)
         ]
+        is_learnt = any(id(view_base(tensor)) in self._learnt for tensor in inputs)
+        if is_learnt and not any(map(self._node, inputs)):  # Such as the weight that weight norm computes.
+            self._learnt |= {id(base): base for base in map(view_base, written)}
         if written and (node := self._add(op, inputs)):
+            node.is_learnt = is_learnt
             if self._stack and recognise.is_norm(self._stack[-1]):
                 node.norm = self._paths[id(self._stack[-1])]
             elif self._stack and isinstance(self._stack[-1], Convolution):
                 node.convolution = self._paths[id(self._stack[-1])]
-            if node.is_layer and self._stack:
-                node.layer, node.location = self._paths[id(self._stack[-1])], self._location()
             node.is_index = not any(tensor.is_floating_point() or tensor.is_complex() for tensor in written)
             maps = [
                 tensor
@@ -164,30 +186,36 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _run_function(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        (owner, method), function = calling_method(), Function(func, *args, **kwargs)
+        (owner, is_separate), function = (
+            calling_module(inspect.currentframe()),
+            Function(func, *args, **kwargs),
+        )
         reachable = owner is self._stack[-1] and len(inputs) == 1 and _may_adopt(self._stack[-1])
         holder = self._paths.get(id(owner), self._paths[id(self._stack[-1])])
         path = f"{holder}.{FUNCTION_PREFIX}{function_name(func)}".lstrip(".")
-        behaviour = recognise.behaviour(function, inputs[0].shape) or ACTIVATION
+        behaviour = recognise.FUNCTIONS[function_name(func)]
         with self._pause():
-            return self._run_activation(function, inputs[0], path, behaviour, function, method, reachable)
+            return self._run_activation(
+                function, function, inputs[0], path, behaviour, reachable, is_separate
+            )
 
     def _run_module(self, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._paused:
+            self._choice = module if self._choice is None else self._choice
             return forward(*args, **kwargs)
         path = self._paths[id(module)]
-        self.visits.append(path)
-        if path and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+        self.visits[path] += 1
+        self.entered[path] = len(self.finished)
+        takes_one = len(args) == 1 and (not kwargs or isinstance(module, PerCall))
+        if path and takes_one and isinstance(args[0], Tensor):
             with self._pause():
                 if behaviour := self._behaviour(module, args[0]):
-                    return self._run_activation(forward, args[0], path, behaviour)
+                    return self._run_activation(module, partial(forward, **kwargs), args[0], path, behaviour)
         self._stack.append(module)
-        outer_entries, self._entries = self._entries, {path: inspect.currentframe()} | self._entries
         try:
             return forward(*args, **kwargs)
         finally:
             self._stack.pop()
-            self._entries = outer_entries
 
     def _behaviour(self, module: nn.Module, x: Tensor) -> str | None:
         if recognise.is_known_activation(module):
@@ -204,17 +232,26 @@ class Recorder(TorchFunctionMode):
 
     def _run_activation(
         self,
-        activation: Callable[[Tensor], Tensor],
+        module: nn.Module,
+        forward: Callable[[Tensor], Tensor],
         x: Tensor,
         path: str,
         behaviour: str,
-        function: Function | None = None,
-        method: str = "",
         reachable: bool = True,
+        has_separate_backward: bool = False,
     ) -> Tensor:
         earlier, source, axis = version(x), self._node(x), self._channel_axis(x)
-        y = activation(x).clone()  # to tell later uses of the result from those of the input
+        function = module if isinstance(module, Function) and id(module) not in self._paths else None
+        self._choice = None
+        y = forward(x).clone()  # to tell later uses of the result from those of the input
+        runs = path
+        if isinstance(module, PerCall) and self._choice is not None:
+            module, runs = self._choice, self._paths[id(self._choice)]
+            behaviour = self._behaviour(module, x) or behaviour
         node, overwritten = self._add(ACTIVATION, [x]) or Node(ACTIVATION), None
+        node.label = (
+            recognise.REPLACED if recognise.is_replacement(module) else recognise.activation_label(module)
+        )
         if source:
             node.channel_stride = y.stride(axis) if axis and y.shape == x.shape else None
             self._assign(y, node)
@@ -226,43 +263,28 @@ class Recorder(TorchFunctionMode):
         spatial = self._is_spatial(x, source) or bool(
             source and source.op.startswith("conv") and x.shape[2:].numel() > 1
         )
-        stack = [self._paths[id(module)] for module in self._stack]
-        watched = [(x, version(x)), (y, version(y))]
-        location = self._location()
-        layers = [before for before in node.upstream(lambda before: before.is_layer) if before.is_layer]
+        place, functions = _where_in_the_code()
         self.events.append(
             Event(
-                path,
-                behaviour,
-                stack,
-                node,
-                spatial,
-                function,
-                method,
-                reachable,
-                overwritten,
-                watched,
-                tuple(x.shape),
-                axis,
-                location,
-                self._depth(path, location, layers),
-                {layer.layer for layer in layers},
+                path=path,
+                behaviour=behaviour,
+                stack=[self._paths[id(running)] for running in self._stack],
+                node=node,
+                spatial=spatial,
+                function=function,
+                runs=runs,
+                reachable=reachable,
+                overwritten=overwritten,
+                watched=[(x, version(x)), (y, version(y))],
+                shape=tuple(x.shape),
+                axis=axis,
+                time=len(self.finished),
+                place=place,
+                functions=functions,
+                has_separate_backward=has_separate_backward,
             )
         )
         return y
-
-    def _location(self, module: str = "") -> Location:
-        """The way to the current call from a running module's `forward`, or else from the model's."""
-        return current_location(self._entries.get(module) or self._entries.get(""))
-
-    def _depth(self, path: str, location: Location, layers: list[Node]) -> int:
-        """A site is made by the innermost function that also runs the layer before it, within its module."""
-        shared = (
-            len(list(takewhile(lambda pair: pair[0] == pair[1], zip(location, layer.location, strict=False))))
-            for layer in layers
-        )
-        with_layer = len(location) - max(shared, default=len(location))
-        return max(1, min(with_layer, len(self._location(path.rpartition(".")[0]))))
 
     def _channel_stride(self, op: str, inputs: list[Tensor], output: Tensor) -> int | None:
         """A layer with weights decides which axis has the channels, and other operations keep it."""
@@ -314,6 +336,19 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             self._paused = False
+
+
+def _where_in_the_code() -> tuple[tuple[CodeType | None, object], set[str]]:
+    """The model's code that makes the current call, and the names of the functions that led there."""
+    callers = [
+        frame
+        for frame in takewhile(lambda frame: frame.f_code is not Recorder.run.__code__, frames())
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "gcu_zoo.replace."))
+    ]
+    if not callers:
+        return (None, None), set()
+    code, step = callers[0].f_code, callers[0].f_lasti // 2
+    return (code, next(islice(code.co_positions(), step, None))), {frame.f_code.co_name for frame in callers}
 
 
 def _may_adopt(owner: nn.Module) -> bool:

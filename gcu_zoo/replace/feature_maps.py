@@ -1,10 +1,7 @@
 """Capture the maps after a network's activations, and draw them."""
 
 import math
-from collections import defaultdict
-from functools import partial
-from itertools import count
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -12,9 +9,10 @@ from matplotlib import colormaps
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.replace.copies import placement, private_randomness
+from gcu_zoo.replace.matching import watched_copy
 from gcu_zoo.replace.selection import Sites, parse_sites, select
-from gcu_zoo.replace.trace import activation_modules
+from gcu_zoo.replace.trace import Call, TraceError, trace
 
 COLOURS = "RdBu_r"  # blue below zero, white at it, red above
 _TILE, _GAP, _CAPTION, _BAR = 64, 4, 18, 64
@@ -22,25 +20,22 @@ _TILE, _GAP, _CAPTION, _BAR = 64, 4, 18, 64
 
 def capture_feature_maps(model: nn.Module, images: Tensor, layers: Sites = 3) -> dict[str, Tensor]:
     """N×C×H×W maps by site name, in eval mode. An int is a count of evenly spaced layers; else as `sites`."""
-    twin = light_copy(model, lambda tensor: tensor).eval()
-    sites = activation_modules(twin, images)
-    if not sites:
+    calls = trace(model, images)
+    kinds = {call.name: call.kind for call in calls}
+    with suppress(TraceError):  # Small images make late maps look pooled.
+        kinds |= {call.name: call.kind for call in trace(model)}
+    if not (sites := [call for call in calls if kinds[call.name] == "conv" and call.reachable]):
         return {}
     if isinstance(layers, int):
         chosen = evenly_spaced(layers, len(sites))
     else:
-        chosen = select([name for name, _, _ in sites], parse_sites(layers))
-    wanted: dict[nn.Module, dict[int, str]] = defaultdict(dict)
-    for name, module, call in (sites[at] for at in chosen):
-        wanted[module][call] = name
+        chosen = select([call.name for call in sites], parse_sites(layers))
     maps: dict[str, Tensor] = {}
 
-    def keep(calls: Any, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        if (name := wanted[module].get(next(calls))) is not None:
-            maps[name] = _as_maps(output.to("cpu", torch.float32, copy=True))
+    def keep(call: Call, x: Tensor, output: Tensor) -> None:
+        maps.setdefault(call.name, _as_maps(output.to("cpu", torch.float32, copy=True)))
 
-    for module in wanted:
-        module.register_forward_hook(partial(keep, count()))
+    twin = watched_copy(model, calls, [sites[at] for at in chosen], keep).eval()
     with torch.no_grad(), private_randomness(placement(model)[0]):
         twin(images.clone())
     return maps

@@ -6,28 +6,26 @@ from gcu_zoo.replace.gradients import InitialGradients, explosion_warning
 from gcu_zoo.replace.norm_scale import auto_factor
 from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.request import Request
-from gcu_zoo.replace.selection import select
 from gcu_zoo.replace.trace import Call
 from gcu_zoo.tables import text_table
 
 
 def site_table(model: nn.Module, calls: list[Call], request: Request) -> str:
     """`index` is what `sites` counts by: the sites of the kinds that were given an activation."""
-    offered, served_by = request.candidates(calls), request.served_by(calls)
-    picked = select([call.name for call in offered], request.sites) if offered else set()
+    offered = request.candidates(calls)
+    picked = request.pick(calls) if request.wanted and (offered or request.sites) else {}
     rows = []
     for call in calls:
         index = offered.index(call) if call in offered else None
         new, scaled = "(stays)" if call.reachable else "(out of reach)", ""
-        if index in picked:
-            new = request.wanted[served_by[str(call.kind)]]
+        if call in picked:
+            new = request.wanted[picked[call]]
             if (factor := request.norm_scale or auto_factor(new)) != 1 and call.norms:
                 names = sorted(call.norms)
                 scaled = f"×{factor:g} on {', '.join(names) if len(names) < 3 else f'{len(names)} layers'}"
             new = f"matched {new}" if request.match else new
-        if call.kind:
-            old = activation_label(call.activation(model))
-            rows.append(["" if index is None else str(index), call.name, call.kind, old, new, scaled])
+        old, kind = activation_label(call.activation(model)), call.kind or "(no site)"
+        rows.append(["" if index is None else str(index), call.name, kind, old, new, scaled])
     return text_table([["index", "site", "kind", "old", "new", "norm_scale"], *rows])
 
 

@@ -1,17 +1,19 @@
 """Put new activations into a model, at the sites that a trace found."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
 from torch import nn
 
 from gcu_zoo.activations.matched import Matched
-from gcu_zoo.compat.torch_internals import share_hooks
-from gcu_zoo.replace.adapters import InPlaceSafe, PerCall, unwrapped
-from gcu_zoo.replace.locations import Location, agree, method_names
+from gcu_zoo.compat.torch_internals import before_loading, share_hooks
+from gcu_zoo.replace.adapters import FUNCTION_PREFIX, InPlaceSafe, PerCall, unwrapped
+from gcu_zoo.replace.old_models import accept_a_state_per_turn
 from gcu_zoo.replace.recognise import ARGUMENTS_MARK
-from gcu_zoo.replace.rerouting import cover, function_routes, set_function_routes
-from gcu_zoo.replace.routes import Route, Routes
+from gcu_zoo.replace.rerouting import function_routes, reroute
+from gcu_zoo.replace.routes import Routes, Table
+from gcu_zoo.replace.sharing import relative
 from gcu_zoo.replace.trace import Call
 from gcu_zoo.replace.transformers_models import record_when_saved
 
@@ -32,50 +34,41 @@ def installed_at(model: nn.Module, call: Call) -> nn.Module | None:
     """The module that `install` put at a site, or the one that it left there. None for a function."""
     found = getattr(*call.holder(model), None)
     if isinstance(found, PerCall):
-        found = call.within(found)
+        found = found.calls[call.index % len(found.calls)]
     return unwrapped(found) if isinstance(found, nn.Module) else None
 
 
 def _install(model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn.Module]) -> None:
-    """Put the new activations at the one attribute that all of `calls` go through."""
-    first = calls[0]
-    (holder, attribute), scope = first.holder(model), model.get_submodule(first.scope)
-    old = getattr(holder, attribute, None)
-    old_routes = function_routes(holder, attribute) or (old.routes if isinstance(old, PerCall) else None)
-    is_function = any(call.function for call in calls) or function_routes(holder, attribute) is not None
-    modules = [
+    """Put the new activations at the one attribute that all of `calls` go through.
+
+    It is a plain module if every call that the code can make gets the same one. Otherwise routes choose.
+    """
+    first, sharing = calls[0], calls[0].sharing
+    (holder, attribute), scope = first.holder(model), model.get_submodule(sharing.scope)
+    old, is_function = getattr(holder, attribute, None), attribute.startswith(FUNCTION_PREFIX)
+    activations = [
         _fitted(replacements[call], call, call.activation(model))
         if call in replacements
         else call.activation(model)
         for call in calls
     ]
-    forms = {(_form(module), call in replacements) for module, call in zip(modules, calls, strict=True)}
-    table = dict(first.table)
-    if old_routes and isinstance(old, nn.Module):
-        _keep_other_routes(old, old_routes, table, modules)
-        forms |= {(_form(module), True) for module in modules[len(calls) :]}
-    if len(forms) == 1 and not modules[0].state_dict():  # One module serves all the calls.
-        modules = modules[:1]
-        table = {location: _renumbered(route, lambda _: 0) for location, route in table.items()}
-    routes = None
-    if (
-        is_function
-        or old_routes
-        or first.has_untraced_calls
-        or (len(modules) > 1 and not first.can_be_counted)
-    ):
-        expected = min(len(calls), old_routes.expected) if old_routes else len(calls)
-        routes = Routes(first.path, table, expected)
+    table = dict(sharing.table)
+    old_routes = function_routes(holder, attribute) or getattr(old, "routes", None)
+    if isinstance(old_routes, Routes) and isinstance(old, nn.Module):
+        _keep_other_layers(old, old_routes, sharing.layers, table, activations)
+        old_routes.stop_watching(model)
+    is_uniform = all(call in replacements for call in calls) and len(set(map(_form, activations))) == 1
+    if is_uniform and not activations[0].state_dict():
+        activations, table = activations[:1], {layer: (0,) * len(table[layer]) for layer in table}
 
-    new, untraced = modules[0], None
-    if routes and not is_function:
-        untraced = getattr(old, "untraced", None) if isinstance(old, PerCall) else None
-        untraced = first.activation(model) if untraced is None else untraced
-        new = PerCall(modules, routes, untraced)
-    elif len(modules) > 1:
-        new = PerCall(modules, routes)
-        if not routes:
-            new.count_within(scope, first.path.removeprefix(f"{first.scope}."))
+    new, routes, untraced = activations[0], None, None
+    if len(activations) > 1 or sharing.has_other_calls:
+        routes = Routes(first.path, table, sharing.has_other_calls)
+        routes.watch(scope, sharing.layers)
+        if not is_function and (sharing.has_other_calls or sharing.has_unused_layers):
+            untraced = old.untraced if hasattr(old, "untraced") else first.activation(model)  # type: ignore[union-attr]
+        if len(activations) > 1 or not is_function:
+            new = PerCall(activations, routes, untraced)
     if isinstance(old, PerCall):
         share_hooks(old, new)
     if isinstance(old, nn.Module) and not isinstance(old, Matched) and old is not untraced:
@@ -83,34 +76,21 @@ def _install(model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn
     setattr(holder, attribute, new.train(getattr(old, "training", holder.training)))
     if isinstance(holder, nn.TransformerDecoderLayer):
         vars(holder)[attribute] = new  # Otherwise a copy or a pickle of the layer goes back to ReLU.
-    if routes:
-        if is_function:
-            set_function_routes(holder, attribute, routes)
-        # The holder's methods may also be called directly, from outside its scope.
-        methods = {name for location in table for name in method_names(location)}
-        cover(holder, methods, routes, is_scope=False, outdated=old_routes)
-        cover(scope, (), routes, is_scope=True, outdated=old_routes)
+    if is_function:
+        reroute(holder, attribute, routes, sharing.methods)
+    if len(sharing.order) > len(calls) and new.state_dict():
+        path = relative(first.path, sharing.scope)
+        before_loading(scope, partial(accept_a_state_per_turn, path, sharing.order))
 
 
-def _keep_other_routes(
-    old: nn.Module, routes: Routes, table: dict[Location, Route], modules: list[nn.Module]
+def _keep_other_layers(
+    old: nn.Module, routes: Routes, layers: tuple[str, ...], table: Table, activations: list[nn.Module]
 ) -> None:
-    """Add what an earlier replacement installed on paths that this trace didn't take."""
-
-    def kept(index: int) -> int:
-        module = old.activation_for(index) if isinstance(old, PerCall) else old
-        if module not in modules:
-            modules.append(module)
-        return modules.index(module)
-
-    traced = [location for location, route in table.items() if set(route.targets) != {None}]
-    for location, route in routes.table.items():
-        if not any(agree(location, other) for other in traced):
-            table[location] = _renumbered(route, kept)
-
-
-def _renumbered(route: Route, number: Callable[[int], int]) -> Route:
-    return Route(tuple(None if index is None else number(index) for index in route.targets), route.depth)
+    """Add what an earlier replacement gave to layers that this trace didn't reach."""
+    for layer, targets in routes.table.items():
+        if layer in layers and not table.get(layer):
+            table[layer] = tuple(range(len(activations), len(activations) + len(targets)))
+            activations += [old.calls[index] if isinstance(old, PerCall) else old for index in targets]
 
 
 def _form(module: nn.Module) -> str:

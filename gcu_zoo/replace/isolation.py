@@ -45,7 +45,7 @@ def users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
         return (
             package_of(hook) == "torch"
             or getattr(hook, "__qualname__", "").startswith(classes)
-            or (isinstance(getattr(hook, "__self__", None), nn.Module) and package_of(hook) == "gcu_zoo")
+            or type(getattr(hook, "__self__", None)).__module__.startswith("gcu_zoo.replace.")
         )
 
     tables = [*global_hook_tables(), *(table for module in modules for table in hook_tables(module))]

@@ -14,6 +14,7 @@ from gcu_zoo.replace.adapters import unwrapped
 from gcu_zoo.replace.copies import light_copy, placement, private_randomness
 from gcu_zoo.replace.curve_fit import POINTS, CurveGrid, normal_weights
 from gcu_zoo.replace.installing import install
+from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.trace import Call, as_arguments, native_size
 
 # Inputs that start small grow in training, so no site is fitted to a narrower spread than a norm layer gives.
@@ -24,7 +25,7 @@ _Key = TypeVar("_Key")
 
 def matched(activation: nn.Module, call: Call) -> Matched:
     """With constants that change nothing, until they are fitted."""
-    constants = torch.tensor([[1.0], [0.0], [1.0], [0.0]]).expand(4, call.channels or 1)
+    constants = torch.tensor([[1.0], [0.0], [1.0], [0.0]], device="cpu").expand(4, call.channels or 1)
     return Matched(activation, constants, call.axis)
 
 
@@ -41,12 +42,14 @@ def site_function(activation: nn.Module, call: Call) -> Callable[[Tensor], Tenso
     return function
 
 
-def curve_grids(replacements: Mapping[Call, Matched]) -> dict[str | None, CurveGrid]:
-    """By kind of site, as the sites of one kind all get the same activation."""
-    one_each = {call.kind: call for call in replacements}
-    return {
-        kind: CurveGrid(_elementwise(replacements[call].activation, call)) for kind, call in one_each.items()
+def curve_grids(replacements: Mapping[Call, Matched]) -> dict[Call, CurveGrid]:
+    """The sites that get the same activation share a grid."""
+    labels = {call: activation_label(new) for call, new in replacements.items()}
+    one_each = {(label, call.forced_kind): call for call, label in labels.items()}
+    grids = {
+        key: CurveGrid(_elementwise(replacements[call].activation, call)) for key, call in one_each.items()
     }
+    return {call: grids[label, call.forced_kind] for call, label in labels.items()}
 
 
 def _elementwise(activation: nn.Module, call: Call) -> Callable[[Tensor], Tensor]:
@@ -70,9 +73,7 @@ def match_to_normal_inputs(
     moments = _measure_inputs(model, calls, replacements, example_inputs) if replacements else {}
     grids = curve_grids(replacements)
     for call, new in replacements.items():
-        _match_site(
-            new, call, call.activation(model), grids[call.kind], *moments.get(call, (0.0, MIN_SPREAD))
-        )
+        _match_site(new, call, call.activation(model), grids[call], *moments.get(call, (0.0, MIN_SPREAD)))
 
 
 def _match_site(new: Matched, call: Call, old: nn.Module, grid: CurveGrid, mean: float, std: float) -> None:
@@ -85,7 +86,7 @@ def _match_site(new: Matched, call: Call, old: nn.Module, grid: CurveGrid, mean:
     # A curve that outgrows its input, as a parabola does, turns a rare large value into NaN over many layers.
     # Fitted to a wider range, it is flatter.
     for wide in (spread * factor for factor in (1, 2, 4, 8)):
-        centre, width = torch.tensor([[mean], [wide]])
+        centre, width = torch.tensor([[mean], [wide]], device="cpu")
         new.matched_constants[:] = grid.fit(centre, width, normal_weights()[None], values(old, wide)[None])
         if values(new, spread).abs().max() <= _MOST_GROWTH * reach:
             break
@@ -109,7 +110,7 @@ def _measure_inputs(
     shapes = [(8, 3, min(size, 64), min(size, 64)), (2, 3, size, size), (8, 3, 32, 32)]
     with torch.no_grad(), private_randomness(device):
         twin = watched_copy(light_copy(model, torch.clone), calls, watched, note).train()
-        noise = (torch.randn(shape).to(dtype) for shape in shapes)
+        noise = (torch.randn(shape, device="cpu").to(dtype) for shape in shapes)
         for inputs in noise if example_inputs is None else [example_inputs]:
             with suppress(Exception):  # the model may take another size
                 args, kwargs = as_arguments(

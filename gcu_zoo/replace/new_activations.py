@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gcu_zoo.activations.registry import list_activations
+from gcu_zoo.activations.registry import is_registered
 from gcu_zoo.activations.sources import PlainFunction, Source, build, site_arguments
 from gcu_zoo.errors import InputError
 from gcu_zoo.replace.adapters import Function
@@ -54,7 +54,7 @@ def same_activation(old: nn.Module, new: nn.Module, source: Source) -> bool:
     """Whether `new`, which `source` built, would change nothing but what `old` has learnt."""
     if (name := activation_label(new)) != activation_label(old):
         return False
-    if name not in list_activations() and not _is_built_by(old, source):
+    if not is_registered(name) and not _is_built_by(old, source):
         return False  # Two functions may have one name, as all lambdas do.
     if isinstance(old, Function):
         return not old.args and old.kwargs.keys() <= {"inplace"} and not getattr(new, ARGUMENTS_MARK)

@@ -11,12 +11,18 @@ from gcu_zoo.replace.copies import light_copy
 NAME_MARK = "_gcu_zoo_activation"  # on the modules that a replacement made: the name they were made from
 ARGUMENTS_MARK = "_gcu_zoo_activation_args"  # and their arguments
 
-# These also serve as gates and as output functions, so only data flow tells whether one is a site.
-SQUASHING_FUNCTIONS = {"sigmoid", "hardsigmoid", "tanh", "softsign", "softplus", "log_sigmoid"}
-FUNCTIONS = SQUASHING_FUNCTIONS | {
+REPLACED = "<replaced>"  # in a trace, the label of whatever a replacement put in
+
+PLAIN_FUNCTIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"),
     *("gelu", "silu", "mish", "hardswish", "hardtanh"),
 }
+# The others also serve as gates, encodings and output functions, so only data flow tells if one is a site.
+FUNCTIONS = (
+    dict.fromkeys(PLAIN_FUNCTIONS, "activation")
+    | dict.fromkeys(("sigmoid", "hardsigmoid", "tanh", "softsign", "softplus", "log_sigmoid"), "squashing")
+    | dict.fromkeys(("sin", "cos"), "periodic")
+)
 _SQUASHING = (nn.Sigmoid, nn.Hardsigmoid, nn.Tanh, nn.Softsign, nn.Softplus, nn.LogSigmoid)
 _TORCH_ACTIVATIONS = (
     *_SQUASHING,
@@ -54,9 +60,9 @@ def activation_label(module: nn.Module) -> str:
 
 
 def behaviour(module: nn.Module, shape: torch.Size) -> str | None:
-    """ "activation", "squashing", or None for a module that isn't an elementwise, non-linear function."""
+    """One of the values of FUNCTIONS, or None for a module that is no elementwise, non-linear function."""
     if isinstance(module, Function):
-        return "squashing" if function_name(module.function) in SQUASHING_FUNCTIONS else "activation"
+        return FUNCTIONS.get(function_name(module.function), "activation")
     if is_known_activation(module):
         return (
             "squashing" if isinstance(module, _SQUASHING) and not hasattr(module, NAME_MARK) else "activation"
@@ -76,14 +82,14 @@ def _probe(module: nn.Module, shape: torch.Size) -> str | None:
     def same(a: Tensor, b: Tensor) -> bool:
         return torch.allclose(a, b, rtol=1e-3, atol=1e-3)
 
-    x, other = 4 * torch.randn(2, *shape)
+    x, other = 4 * torch.randn(2, *shape, device="cpu")
     generator_state = torch.get_rng_state()
     y, y_other = f(x), f(other)
     if not torch.equal(generator_state, torch.get_rng_state()):
         return None
     if y.shape != x.shape or not y.isfinite().all() or same(y + y_other, 2 * f((x + other) / 2)):
         return None
-    kept = torch.rand(shape) < 0.5
+    kept = torch.rand(shape, device="cpu") < 0.5
     if not same(f(x.where(kept, other)), y.where(kept, y_other)):
         return None
     far = f(x.sign() * 30)

@@ -4,34 +4,35 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.activations.registry import Choice
-from gcu_zoo.compat.torch_internals import Convolution, uncompiled
+from gcu_zoo.compat.torch_internals import uncompiled
 from gcu_zoo.replace import recognise
 from gcu_zoo.replace.adapters import unwrapped
 from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.installing import install
 from gcu_zoo.replace.isolation import isolated
 from gcu_zoo.replace.matching import match_to_normal_inputs, matched
-from gcu_zoo.replace.measured_scale import MeasuredScale
+from gcu_zoo.replace.measured_scale import measured_factors, scale_layers
 from gcu_zoo.replace.new_activations import arguments_by_kind, new_activation, same_activation
-from gcu_zoo.replace.norm_scale import auto_factor, scale_norm
+from gcu_zoo.replace.norm_scale import auto_factor, remaining_factor, scale_norm
 from gcu_zoo.replace.request import Request
 from gcu_zoo.replace.selection import Sites
 from gcu_zoo.replace.trace import Call, trace
-from gcu_zoo.replace.transformers_models import WAY_BACK, SavedActivations, transformers_models
+from gcu_zoo.replace.trained import TrainedWeightsError, is_trained
+from gcu_zoo.replace.transformers_models import SavedActivations
 
 _MAX_NAMES = 20
 
 
 @dataclass(frozen=True)
 class Site:
-    """One call of an activation.
+    """The activation after one layer.
 
     Attributes:
-        name: The path of its module, with `#n` where that module is called several times.
+        name: The path of its module, with `#n` where that module serves several layers.
         kind: "conv", "gate" or "dense".
         old: The name of the activation that was there.
         new: The name of the one that is there now.
@@ -66,9 +67,10 @@ def replace_activations(
         dense: The one for sites whose input is pooled, and never flows back into a map.
         gate: The one for sites whose input is pooled and does flow back, as in squeeze-excite.
         activation_args: Arguments of the activation.
-        sites: Picks among those sites by name glob, index or slice. None is all of them.
+        sites: Picks among those sites by name glob, index or slice. None is all of them. A name may also
+            pick a call that is no site, such as a gate's sigmoid.
         norm_scale: A factor on the scale of the normalisation layers that feed them. "auto" is the
-            activation's own factor, and none with `match`.
+            activation's own factor, and none with `match`. It refuses to rescale trained weights.
         example_inputs: For a model that doesn't take RGB images: a tensor, a tuple of arguments, or a
             mapping of keyword arguments, such as a tokenizer's output.
         match: Shift and scale each new activation, so that it follows the one that it replaces.
@@ -127,38 +129,54 @@ def carry_out(
 ) -> list[Site]:
     """Carry out a request. All that can fail comes before the first change to the model."""
     chosen, replacements = prepare(model, calls, request)
-    sites, saved = list(chosen.values()), SavedActivations(model)
-    trained = pretrained or _has_trained_norms(model)
-    if replacements and not saved and (trained or _has_trained_biases(model)):
+    saved, is_auto = SavedActivations(model), request.norm_scale is None
+    # A model that transformers loaded has the scales that it was saved with.
+    scalings = [] if saved else [(norm, site) for call, site in chosen.items() for norm in sorted(call.norms)]
+
+    def scale_norms(network: nn.Module) -> None:
+        for norm, site in scalings:
+            scale_norm(network.get_submodule(norm), request.norm_scale, site.old, site.new)
+
+    trained = bool(saved) or pretrained or is_trained(model)
+    if trained and is_auto:
+        _refuse_to_rescale(model, scalings)
+    if trained and replacements and not saved:
         warnings.warn(
             "replacing the activations of pretrained weights destroys their accuracy until they are trained"
             " again. convert_activations keeps most of it, and so does `fit` with model.match.",
             stacklevel=3,
         )
-    if replacements and not saved and transformers_models(model):
-        warnings.warn(WAY_BACK, stacklevel=3)
-    targets = {call: auto_factor(chosen[call].new) for call in replacements}
-    may_measure = measure_scale and request.norm_scale is None and not saved
-    measured_scale = MeasuredScale(model, targets if may_measure else {}, trained, example_inputs)
+    factors = {}
+    if measure_scale and is_auto and not trained:
+        factors = measured_factors(model, calls, replacements, scale_norms, example_inputs)
     if request.match:
         with isolated(model):
             match_to_normal_inputs(model, calls, replacements, example_inputs)
     install(model, calls, replacements)
-    restored = saved.restore()
-    for call, site in chosen.items():
-        for norm in call.norms if replacements.get(call) not in restored else ():
-            scale_norm(model.get_submodule(norm), request.norm_scale, site.old, site.new)
-    measured_scale.apply()
-    lowered = {
-        norm for call, factor in targets.items() if (request.norm_scale or factor) < 1 for norm in call.norms
-    }
-    if fixed := sorted(norm for norm in lowered if model.get_submodule(norm).weight is None):
+    saved.restore()
+    scale_norms(model)
+    scale_layers(model, factors)
+    lowered = {norm for norm, site in scalings if (request.norm_scale or auto_factor(site.new)) < 1}
+    if replacements and (
+        fixed := sorted(norm for norm in lowered if model.get_submodule(norm).weight is None)
+    ):
         warnings.warn(
             f"norm_scale can't lower {len(fixed)} normalisation layers without a scale, such as {fixed[0]},"
             " so the gradients may explode. Use match=True, or build them with affine=True.",
             stacklevel=3,
         )
-    return sites
+    return list(chosen.values())
+
+
+def _refuse_to_rescale(model: nn.Module, scalings: list[tuple[str, Site]]) -> None:
+    for norm, site in scalings:
+        if remaining_factor(model.get_submodule(norm), None, site.old, site.new) != 1:
+            raise TrainedWeightsError(
+                f"these weights are trained, and plain {site.new} needs their normalisation layers rescaled,"
+                " which loses what they have learnt. convert_activations keeps most of it, and so does `fit`"
+                f" with model.match. To replace all the same, set norm_scale to {auto_factor(site.new):g},"
+                " which rescales them, or to 1, which leaves them."
+            )
 
 
 def prepare(
@@ -176,7 +194,9 @@ def prepare(
         ):
             replacements[call] = matched(new, call).to(placement(model)[0]) if request.match else new
             is_matched = request.match
-        sites[call] = Site(call.name, str(call.kind), recognise.activation_label(old), name, is_matched)
+        sites[call] = Site(
+            call.name, call.kind or call.forced_kind, recognise.activation_label(old), name, is_matched
+        )
     if replacements and request.sites is None and (unused := getattr(calls, "never_called", ())):
         names = ", ".join(unused[:_MAX_NAMES]) + (", ..." if len(unused) > _MAX_NAMES else "")
         warnings.warn(
@@ -185,25 +205,3 @@ def prepare(
             stacklevel=4,
         )
     return sites, replacements
-
-
-def _has_trained_norms(model: nn.Module) -> bool:
-    """Normalisation layers start with one value for all channels' shifts and running means."""
-    norms = filter(recognise.is_norm, model.modules())
-    vectors = (getattr(norm, name, None) for norm in norms for name in ("bias", "running_mean"))
-    return any(isinstance(v, Tensor) and not v.is_meta and bool(v.min() != v.max()) for v in vectors)
-
-
-def _has_trained_biases(model: nn.Module) -> bool:
-    """For a network without normalisation. A bias starts constant, or within torch's ±1/√(fan-in)."""
-    if any(map(recognise.is_norm, model.modules())):
-        return False
-    layers = (layer for layer in model.modules() if isinstance(layer, Convolution | nn.Linear))
-    biases = ((layer.bias, layer.weight.shape[1:].numel()) for layer in layers)
-    return any(
-        bias is not None
-        and not bias.is_meta
-        and bias.min() != bias.max()
-        and bias.abs().max() * fan_in**0.5 > 1.01
-        for bias, fan_in in biases
-    )

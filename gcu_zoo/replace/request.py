@@ -9,9 +9,11 @@ from typing import Any
 from gcu_zoo.activations.registry import NATIVE, Choice, resolve
 from gcu_zoo.activations.sources import Source
 from gcu_zoo.errors import InputError
+from gcu_zoo.replace.kinds import KINDS
 from gcu_zoo.replace.norm_scale import parse_norm_scale
-from gcu_zoo.replace.selection import Sites, parse_sites, select
-from gcu_zoo.replace.trace import KINDS, Call
+from gcu_zoo.replace.rerouting import separate_backward_error
+from gcu_zoo.replace.selection import Sites, is_name, matches_name, parse_sites, select
+from gcu_zoo.replace.trace import Call
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,29 @@ class Request:
         kinds = self.served_by(calls)
         return [call for call in calls if call.kind in kinds and call.reachable]
 
+    def pick(self, calls: list[Call]) -> dict[Call, str]:
+        """The calls that `sites` picks, each with the requested kind whose activation it gets.
+
+        A name that picks no site may pick calls that the rules pass over, such as a gate's sigmoid.
+        """
+        offered, kinds = self.candidates(calls), self.served_by(calls)
+        passed_over = [call for call in calls if call.kind is None and call.reachable]
+        forced, patterns = [], []
+        for pattern in self.sites or ():
+            named = [call for call in offered + passed_over if matches_name(call.name, pattern)]
+            if is_name(pattern) and named and named[0].kind is None:
+                forced += named
+            else:
+                patterns.append(pattern)
+        picked = {offered[at] for at in select([call.name for call in offered], self.sites and patterns)}
+        return {
+            call: kinds.get(call.kind or call.forced_kind, next(iter(self.wanted)))
+            for call in calls
+            if call in picked or call in forced
+        }
+
     def choose(self, calls: list[Call]) -> dict[Call, str]:
-        """The sites to replace, each with the requested kind whose activation it gets."""
+        """As `pick`, but it refuses what can't be done, and warns of what it leaves out."""
         kinds = self.served_by(calls)
         if missed := [call.name for call in calls if call.kind in kinds and not call.reachable]:
             warnings.warn(
@@ -66,14 +89,21 @@ class Request:
                 " To have one replaced, call it through an nn.Module attribute.",
                 stacklevel=5,
             )
-        if not (offered := self.candidates(calls)):
+        offered = self.candidates(calls)
+        passed_over = [call.name for call in calls if call.kind is None and call.reachable]
+        if not offered and not (self.sites and passed_over):
             counts = Counter(call.kind for call in calls if call.reachable)
             has = ", ".join(f"{counts[kind]} {kind}" for kind in KINDS)
-            raise InputError(
-                f"the model has no {' or '.join(self.wanted)} site to replace. Its sites: {has}."
+            forcing = (
+                f" sites= can name a call that is no site, such as {passed_over[0]}." if passed_over else ""
             )
-        picked = sorted(select([call.name for call in offered], self.sites))
-        chosen = {offered[at]: kinds[str(offered[at].kind)] for at in picked}
+            raise InputError(
+                f"the model has no {' or '.join(self.wanted)} site to replace. Its sites: {has}.{forcing}"
+            )
+        chosen = self.pick(calls)
+        for call in chosen:
+            if call.has_separate_backward:
+                raise separate_backward_error(call.name)
         for kind, name in self.wanted.items():
             if name != "relu" and kind not in chosen.values():
                 reason = "sites picks" if any(call.kind == kind for call in offered) else "the model has"

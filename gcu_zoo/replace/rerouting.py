@@ -1,4 +1,4 @@
-"""Send a module's traced calls of `F.relu` to its child `functional_relu`, and so for other functions.
+"""Send a module's calls of `F.relu` to its child `functional_relu`, and so for other functions.
 
 The module gets a subclass of its class, with the same name, whose methods run the original ones under a
 `TorchFunctionMode`. Wrapping the instance's methods is not enough: `torch.fx` takes `forward` from the
@@ -9,31 +9,31 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial, wraps
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from gcu_zoo.compat.torch_internals import child_table, is_compiler_loaded, tree_leaves
+from gcu_zoo.compat.torch_internals import child_table, is_compiler_loaded
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.adapters import FUNCTION_PREFIX, PerCall, function_name
-from gcu_zoo.replace.locations import calling_method
-from gcu_zoo.replace.recomputation import repeatable
-from gcu_zoo.replace.routes import Routes, passes
+from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, PerCall, function_name
+from gcu_zoo.replace.routes import OWN_MODULE, Chooser
 
 _FUNCTION_ROUTES = "_gcu_zoo_function_routes"  # on a module that calls functions: their routes, by child
-_COVERED = "_gcu_zoo_covered_routes"  # the routes that its methods begin passes for, and if it is their scope
 _ORIGIN = "_gcu_zoo_origin"  # on a subclass: the original class, and the wrapped methods
 
 
-def function_routes(owner: nn.Module, child: str) -> Routes | None:
+def function_routes(owner: nn.Module, child: str) -> Chooser | None:
+    """None where all the calls go to the child."""
     return vars(owner).get(_FUNCTION_ROUTES, {}).get(child)
 
 
-def set_function_routes(owner: nn.Module, child: str, routes: Routes) -> None:
+def reroute(owner: nn.Module, child: str, routes: Chooser | None, methods: Iterable[str] = ()) -> None:
+    """Make `forward`, and those of `methods` that the module has, send one function's calls to `child`."""
     if isinstance(owner, fx.GraphModule):
         warnings.warn(
             "copying, pickling or recompiling a torch.fx graph brings its old activation functions back."
@@ -41,43 +41,58 @@ def set_function_routes(owner: nn.Module, child: str, routes: Routes) -> None:
             stacklevel=1,
         )
     vars(owner)[_FUNCTION_ROUTES] = {**vars(owner).get(_FUNCTION_ROUTES, {}), child: routes}
-
-
-def cover(
-    module: nn.Module, methods: Iterable[str], routes: Routes, is_scope: bool, outdated: Routes | None
-) -> None:
-    """Make `forward`, and those of `methods` that the module has, follow these routes while they run."""
-    covered = {**vars(module).get(_COVERED, {}), routes: is_scope}
-    covered.pop(outdated, None)
-    vars(module)[_COVERED] = covered
-    base, wrapped = vars(type(module)).get(_ORIGIN, (type(module), ()))
+    base, wrapped = vars(type(owner)).get(_ORIGIN, (type(owner), ()))
     own = (name for name in methods if inspect.isfunction(inspect.getattr_static(base, name, None)))
     names = tuple(sorted({"forward", *wrapped, *(name for name in own if not name.startswith("__"))}))
-    module.__class__ = _subclass(base, names)
-    for name in vars(module).keys() & names:  # These hide the class's methods.
-        if getattr(method := vars(module)[name], "func", None) is not run_rerouted:
-            vars(module)[name] = partial(run_rerouted, module, method)
+    owner.__class__ = subclass(base, names)
+    for name in vars(owner).keys() & names:  # These hide the class's methods.
+        if getattr(method := vars(owner)[name], "func", None) is not run_rerouted:
+            vars(owner)[name] = partial(run_rerouted, owner, method)
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get(_ORIGIN, (type(module),))[0]
 
 
-def run_rerouted(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _run_eagerly(module, method, True, args, kwargs)
+def frames() -> Iterator[FrameType]:
+    """The frames that lead to the caller's, innermost first."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        yield frame
+
+
+def calling_module(frame: FrameType | None) -> tuple[nn.Module | None, bool]:
+    """The module whose own code leads to a frame, and whether that code's backward pass is separate.
+
+    It is separate for a plain function that a checkpoint runs again, and inside an `autograd.Function`.
+    """
+    is_separate = False
+    while frame := frame and frame.f_back:
+        first = frame.f_code.co_varnames[:1]
+        if first == ("self",) and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            return module, is_separate
+        is_separate |= first == ("ctx",) or frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+    return None, is_separate
+
+
+def separate_backward_error(name: str) -> InputError:
+    return InputError(
+        f"{name} is called in a function that a checkpoint runs, or in an autograd.Function, whose backward"
+        f" pass would keep the old activation. Checkpoint a method instead. Or: {OWN_MODULE}"
+    )
 
 
 def new_instance(base: type, methods: tuple[str, ...]) -> nn.Module:
     """Pickles name this function, because they can't name the subclass."""
-    return object.__new__(_subclass(base, methods))
+    return object.__new__(subclass(base, methods))
 
 
 @cache
-def _subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
+def subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
     def wrapped(name: str) -> Callable[..., Any]:
         @wraps(getattr(base, name))
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return _run_eagerly(module, partial(getattr(base, name), module), name == "forward", args, kwargs)
+            return run_rerouted(module, getattr(base, name), module, *args, **kwargs)
 
         return method
 
@@ -106,20 +121,23 @@ def _subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
     return type(base.__name__, (base,), namespace)
 
 
-def _run_eagerly(*arguments: Any) -> Any:
-    """Finding a call's location takes real Python frames, so torch.compile has to leave this module alone."""
-    return (torch.compiler.disable(_run) if is_compiler_loaded() else _run)(*arguments)
+def run_rerouted(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`calling_module` needs real Python frames, so torch.compile has to leave this module alone."""
+    if is_compiler_loaded() and not _uncompiled_run:
+        _uncompiled_run.append(torch.compiler.disable(_run))
+    return (_uncompiled_run[0] if _uncompiled_run else _run)(module, method, args, kwargs)
 
 
-def _run(module: nn.Module, method: Callable[..., Any], is_forward: bool, args: Any, kwargs: Any) -> Any:
-    covered = [
-        (routes, is_scope and is_forward) for routes, is_scope in vars(module).get(_COVERED, {}).items()
-    ]
-    with passes(covered, inspect.currentframe()), ExitStack() as stack:
-        if any(name.startswith(FUNCTION_PREFIX) for name in child_table(module)):
-            mode = stack.enter_context(_Reroute(module))
-            if proxy := [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, fx.Proxy)]:
-                stack.enter_context(mode.also_for_methods(proxy[0].tracer))
+_uncompiled_run: list[Callable[..., Any]] = []  # made on first need, because it loads the compiler
+
+
+def _run(self: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`calling_module` finds `self` here, whatever the method itself calls its module."""
+    with _Reroute(self) as mode:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, fx.Proxy):
+                with mode.also_for_methods(value.tracer):
+                    return method(*args, **kwargs)
         return method(*args, **kwargs)
 
 
@@ -132,12 +150,13 @@ _state = _State()
 
 class _Reroute(TorchFunctionMode):
     def __init__(self, owner: nn.Module) -> None:
-        super().__init__()
-        self.owner = owner
+        self.owner, self.children, self.has_gradients = owner, child_table(owner), torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        return self._dispatch(function_name(func), args, kwargs, partial(func, *args, **kwargs))
+        if (name := FUNCTION_PREFIX + function_name(func)) not in self.children:
+            return func(*args, **kwargs)
+        return self._dispatch(name, args, kwargs, partial(func, *args, **kwargs), inspect.currentframe())
 
     @contextmanager
     def also_for_methods(self, tracer: Any) -> Iterator[None]:
@@ -146,11 +165,9 @@ class _Reroute(TorchFunctionMode):
 
         def dispatching(kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
             unchanged = partial(create_proxy, kind, target, args, kwargs, *more, **options)
-            return (
-                self._dispatch(target.strip("_"), args, kwargs, unchanged)
-                if kind == "call_method"
-                else unchanged()
-            )
+            if kind == "call_method" and (name := FUNCTION_PREFIX + target.strip("_")) in self.children:
+                return self._dispatch(name, args, kwargs, unchanged, inspect.currentframe())
+            return unchanged()
 
         tracer.create_proxy = dispatching
         try:
@@ -158,19 +175,21 @@ class _Reroute(TorchFunctionMode):
         finally:
             tracer.create_proxy = create_proxy
 
-    def _dispatch(self, function: str, args: Any, kwargs: Any, unchanged: Callable[[], Any]) -> Any:
-        child = child_table(self.owner).get(name := FUNCTION_PREFIX + function)
-        if child is None or _state.is_declined or calling_method()[0] is not self.owner:
+    def _dispatch(
+        self, name: str, args: Any, kwargs: Any, unchanged: Callable[[], Any], frame: FrameType | None
+    ) -> Any:
+        caller, has_separate_backward = calling_module(frame)
+        if caller is not self.owner or _state.is_declined:
             return unchanged()
-        # A model pickled with format 1 has no routes, and all its calls go to the child.
-        routes = function_routes(self.owner, name)
-        choose = routes.next_target if routes else lambda: 0
-        target = repeatable((self.owner, name), choose, partial(_Reroute, self.owner))
-        if target is not None:
-            x = args[0] if args else kwargs["input"]
-            return child.run(target, x) if routes and isinstance(child, PerCall) else child(x)
-        _state.is_declined = True
-        try:
-            return unchanged()
-        finally:
-            _state.is_declined = False
+        child: Any = self.children[name]
+        routes, x = function_routes(self.owner, name), args[0] if args else kwargs["input"]
+        if (index := routes.choose(x) if routes else 0) is None:
+            _state.is_declined = True
+            try:
+                return unchanged()
+            finally:
+                _state.is_declined = False
+        chosen = child.activation_at(index) if routes and isinstance(child, PerCall) else child
+        if has_separate_backward and self.has_gradients and not isinstance(chosen, Function):
+            raise separate_backward_error(name)
+        return child(x) if chosen is child else child(x, index=index)

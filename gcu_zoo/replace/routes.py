@@ -1,131 +1,163 @@
-"""Tell the calls of one function, or of one shared module, apart by where in the code they are made."""
+"""Give each call of a shared activation, or of a function, the activation of the layer that ran before it.
+
+Hooks on the layers tell which one that was. So the choice holds on every path through a layer: in another
+method, in a loop of any length, under `torch.func` and in a checkpoint's second run. Where the last layer
+doesn't settle it, the call raises an error.
+"""
 
 import threading
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Protocol
 
-from gcu_zoo.replace.locations import Location, agree, current_location
+from torch import Tensor, fx, nn
 
-OUTSIDE_FORWARD = (
-    "a shared activation was called outside its model's forward, where its calls can't be told apart, so"
-    " this one may get the wrong activation. Give each call a module of its own."
-)
+from gcu_zoo.compat.torch_internals import child_table, forward_hooks, forward_pre_hooks, is_in_backward
+from gcu_zoo.errors import InputError
 
+START = ""  # This stands for a layer until the scope has run one.
+OWN_MODULE = "Give each call a module of its own, such as `self.act2 = nn.ReLU()`."
 
-class Route(NamedTuple):
-    """What the calls at one location run."""
-
-    targets: tuple[int | None, ...]  # an activation's index for each turn of a loop; None is the old one
-    depth: int  # how many of the location's innermost steps make it this site, whichever way leads to them
+# For each layer that was traced, the indices of the activations that are called after it, in order.
+Table = dict[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True, eq=False)
-class Routes:
-    name: str
-    table: dict[Location, Route]
-    expected: int  # how many calls a pass made when it was traced
-
-    def candidates(self, location: Location) -> list[Location]:
-        """The traced locations that this one is, or else those that are the same site reached another way."""
-        if location in self.table:
-            return [location]
-        return [known for known in self.table if agree(known, location)] or [
-            known for known, route in self.table.items() if agree(known[-route.depth :], location)
-        ]
-
-    def target_at(self, location: Location, turn: int) -> int | None:
-        targets = next((self.table[known].targets for known in self.candidates(location)), (None,))
-        return targets[turn % len(targets)]
-
-    def next_target(self) -> int | None:
+class Chooser(Protocol):
+    def choose(self, x: Tensor) -> int | None:
         """The index of the activation for the call that is being made. None if it keeps the old one."""
-        if current := _state.passes.get(self):
-            return current.next_target()
-        if (target := _Pass(self, None, is_whole=False).next_target()) is None:
-            warnings.warn(OUTSIDE_FORWARD, stacklevel=1)
-        return target
 
 
-def count_error(caller: str, made: int, traced: int) -> RuntimeError:
-    return RuntimeError(
-        f"{caller} called a shared activation {made} times, but {traced} times when it was traced, so its"
-        " calls can't be told apart. Give each call a module of its own."
-    )
+class _Position(threading.local):
+    """How far one thread's pass has come."""
 
-
-class _Pass:
-    """The calls of one activation during one run of a method. A whole pass can make all the traced ones."""
-
-    def __init__(self, routes: Routes, entry: FrameType | None, is_whole: bool) -> None:
-        self.routes, self.entry, self.is_whole = routes, entry, is_whole
-        self.taken_for: dict[Location, Location | None] = {}
-        self.turns = Counter[Location]()
-        self.routed = 0
-        self.untraced: Location | None = None
-
-    def next_target(self) -> int | None:
-        location = current_location(self.entry)
-        if location not in self.taken_for:
-            self.taken_for[location] = self._identify(location)
-        targets = self._targets(location)
-        target = targets[self.turns[location] % len(targets)]
-        self.turns[location] += 1
-        if target is None:
-            self.untraced = self.untraced or location
-        else:
-            self.routed += 1
-        return target
-
-    def finish(self) -> None:
-        for location, made in self.turns.items():
-            if len(set(targets := self._targets(location))) > 1 and made != len(targets):
-                raise count_error(location[-1][0], made, len(targets))
-        # A call beside the traced ones, such as a loss's, is no site. One in their place probably is.
-        if self.untraced and self.routed < self.routes.expected:
-            warnings.warn(
-                f"{self.untraced[-1][0]} took a path that wasn't traced, where {self.routes.name} keeps the"
-                " old activation. Replace the activations again, with example_inputs that take this path.",
-                stacklevel=1,
-            )
-
-    def _identify(self, location: Location) -> Location | None:
-        candidates = self.routes.candidates(location)
-        unused = [known for known in candidates if known not in self.taken_for.values()]
-        targets = {target for known in candidates for target in self.routes.table[known].targets}
-        if len(targets) > 1 and not self.is_whole:
-            warnings.warn(OUTSIDE_FORWARD, stacklevel=1)
-        elif len(targets) > 1 and not unused:
-            raise count_error(location[-1][0], len(candidates) + 1, len(candidates))
-        return next(iter(unused or candidates), None)
-
-    def _targets(self, location: Location) -> tuple[int | None, ...]:
-        known = self.taken_for[location]
-        return (None,) if known is None else self.routes.table[known].targets
-
-
-class _State(threading.local):
     def __init__(self) -> None:
-        self.passes: dict[Routes, _Pass] = {}
+        self.layer: str | None = None  # None between passes
+        self.targets: tuple[int, ...] = ()  # that layer's row of the table
+        self.output: Any = None
+        self.made = 0  # calls since that layer
+        self.took_output = False  # whether the last of them was given that very output
+        self.is_overtaken = False  # whether an earlier layer still waits for its call
+        self.graph: fx.Graph | None = None
+        self.nodes_read = 0
+
+    def __reduce__(self) -> Any:
+        return type(self), ()
 
 
-_state = _State()
+class Routes:
+    """Chooses among the activations at one attribute.
 
+    Args:
+        name: The attribute's path in the model.
+        table: Its layers are named from the scope: a module that holds them and makes all the calls.
+        has_other_calls: Whether the code has calls that the trace didn't make.
+    """
 
-@contextmanager
-def passes(covered: Iterable[tuple[Routes, bool]], entry: FrameType | None) -> Iterator[None]:
-    """Begin a pass, whole or not, for each of the routes that an outer method hasn't begun one for."""
-    outer = _state.passes
-    begun = {routes: _Pass(routes, entry, is_whole) for routes, is_whole in covered if routes not in outer}
-    _state.passes = outer | begun
-    try:
-        yield
-    finally:
-        _state.passes = outer
-    for ended in begun.values():
-        if ended.is_whole:
-            ended.finish()
+    def __init__(self, name: str, table: Table, has_other_calls: bool) -> None:
+        self.name, self.table, self.has_other_calls = name, table, has_other_calls
+        self._position = _Position()
+        self._has_lost_a_layer = False
+        # torch numbers hooks from 0 in each process, so a new hook could push out a pickled one's number.
+        self._key = f"gcu_zoo {name}"
+        self._feeders = {path: path.split(".") for path, targets in table.items() if path and targets}
+
+    def watch(self, scope: nn.Module, layers: Iterable[str]) -> None:
+        key = self._key
+        forward_pre_hooks(scope)[key], forward_hooks(scope)[key] = self._enter, self._leave
+        for path in layers:
+            forward_hooks(scope.get_submodule(path))[key] = partial(self._after_layer, path)
+
+    def stop_watching(self, model: nn.Module) -> None:
+        key = self._key
+        for module in model.modules():
+            for hooks in forward_pre_hooks(module), forward_hooks(module):
+                if key in hooks and getattr(hooks[key], "func", hooks[key]).__self__ is self:
+                    del hooks[key]
+
+    def choose(self, x: Tensor) -> int | None:
+        self._follow_graph(x)
+        at = self._position
+        targets, turn, takes_output = at.targets, at.made, x is at.output
+        at.made += 1
+        if turn < len(targets):
+            at.took_output = takes_output
+            return targets[turn]
+        if self._has_lost_a_layer:  # It was fused with another, as RepVGG's are, so this call may be its own.
+            if any(map(any, self.table.values())):
+                raise self._error()
+            return 0
+        if at.layer is None:
+            is_no_site = self.has_other_calls and not self.table.get(START) and not is_in_backward()
+        elif not self.has_other_calls:
+            is_no_site = at.layer not in self.table
+        elif targets:
+            is_no_site = at.took_output and not takes_output  # The layer has had its activation.
+        else:
+            is_no_site = not at.is_overtaken
+        if not is_no_site:
+            raise self._error()
+        return None
+
+    def _enter(self, scope: nn.Module, args: tuple[Any, ...]) -> None:
+        self._follow_graph(args[0] if args else None)
+        self._move_to(START)
+        for path, names in self._feeders.items():
+            layer: nn.Module | None = scope
+            for name in names:  # `get_submodule` would show in the time of a small network's step.
+                layer = None if layer is None else child_table(layer).get(name)
+            if layer is None:
+                self._has_lost_a_layer = True
+            elif self._key not in forward_hooks(layer):  # It is new, as after `convert_sync_batchnorm`.
+                forward_hooks(layer)[self._key] = partial(self._after_layer, path)
+
+    def _leave(self, scope: nn.Module, args: Any, output: Any) -> None:
+        self._follow_graph(output)
+        self._check_count()
+        self._move_to(None)
+
+    def _after_layer(self, path: str, layer: nn.Module, args: Any, output: Any) -> None:
+        self._follow_graph(output)
+        at = self._position
+        is_waiting = at.made < len(at.targets)
+        # Where all calls are known, a layer that only some inputs reach doesn't take another's activation.
+        if path in self._feeders or self.has_other_calls or not is_waiting:
+            if is_waiting:
+                self._check_count()
+            self._move_to(path, output if self.has_other_calls else None, is_waiting or at.is_overtaken)
+
+    def _move_to(self, layer: str | None, output: Any = None, is_overtaken: bool = False) -> None:
+        at = self._position
+        targets = () if layer is None else self.table.get(layer, ())
+        at.layer, at.targets, at.output, at.made = layer, targets, output, 0
+        at.is_overtaken = is_overtaken and not targets
+
+    def _check_count(self) -> None:
+        """If only some of the calls after a layer were made, there is no telling which."""
+        at = self._position
+        if 0 < at.made < len(at.targets) and len(set(at.targets)) > 1 and not is_in_backward():
+            raise self._error()
+
+    def _follow_graph(self, value: Any) -> None:
+        """torch.fx writes torch's layers into its graph without running their hooks, so this runs ours."""
+        if not isinstance(value, fx.Proxy):
+            return
+        at, tracer = self._position, value.tracer
+        if at.graph is not tracer.graph:
+            at.graph, at.nodes_read = tracer.graph, 0
+            self._move_to(START)
+        nodes = list(tracer.graph.nodes)[at.nodes_read :]
+        at.nodes_read += len(nodes)
+        for node in nodes:
+            if node.op == "call_module":
+                layer = tracer.root.get_submodule(node.target)  # type: ignore[attr-defined]
+                if hook := forward_hooks(layer).get(self._key):
+                    hook(layer, (), None)
+
+    def _error(self) -> InputError:
+        layer = self._position.layer
+        start = "at the start" if layer == START else "outside `forward`, or first in a checkpoint,"
+        where = f"after {layer}" if layer else start
+        return InputError(
+            f"{self.name} stands for several activations, and its calls {where} aren't those that were"
+            f" traced, so there is no telling which one is meant. {OWN_MODULE}"
+        )

@@ -47,6 +47,10 @@ def select(names: Sequence[str], patterns: list[str] | None) -> set[int]:
     return {position for pattern in patterns for position in _matches(names, pattern)}
 
 
+def is_name(pattern: str) -> bool:
+    return not (_INDEX.fullmatch(pattern) or _SLICE.fullmatch(pattern))
+
+
 def matches_name(name: str, pattern: str) -> bool:
     """A name also stands for all that is inside it, and for every call of a shared module."""
     return any(fnmatchcase(name.lower(), pattern.lower() + rest) for rest in ("", ".*", "#*"))

@@ -4,11 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from gcu_zoo.compat.torch_internals import Convolution
+from gcu_zoo.errors import InputError
 from gcu_zoo.replace.recognise import is_norm
 
 _MAX_SIDE = 1024  # A corner of a larger matrix tells as much, and sooner.
 _MARGIN = 1.5  # For random matrices, the largest singular value's SD is at most about 0.4.
 _POWER_STEPS = 12
+
+
+class TrainedWeightsError(InputError):
+    """A default would have rescaled trained weights."""
 
 
 @torch.no_grad()

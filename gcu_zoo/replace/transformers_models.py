@@ -1,15 +1,18 @@
 """Carry a replacement through transformers' `save_pretrained` and `from_pretrained`.
 
 `from_pretrained` builds the original architecture and drops the tensors that this has no place for. So the
-saved config gets a record of the new activations, which the next replacement finds and restores.
+saved config gets a record of the new activations, which the next replacement finds and restores. It also gets
+an entry that makes a plain `from_pretrained` fail with what to call, even where gcu-zoo isn't installed.
 """
 
 import base64
+import json
 import sys
 import warnings
 import zlib
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -21,11 +24,8 @@ from gcu_zoo.replace.norm_scale import APPLIED_MARK
 from gcu_zoo.replace.recognise import ARGUMENTS_MARK, NAME_MARK, activation_label
 
 CONFIG_KEY = "gcu_zoo"
-WAY_BACK = (
-    "transformers' from_pretrained builds this model with its old activations. After it, call"
-    " replace_activations with the same arguments (match=True after convert_activations): that restores the"
-    " saved activations, and scales no layer again."
-)
+# This names the file of weights. transformers refuses, and prints, a value that is no such file's name.
+_WEIGHTS_KEY = "transformers_weights"
 
 
 def transformers_models(model: nn.Module) -> list[Any]:
@@ -39,11 +39,16 @@ def record_when_saved(model: nn.Module) -> None:
         vars(part)["save_pretrained"] = partial(save_with_record, part)
 
 
-def save_with_record(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    save = partial(type(model).save_pretrained, model, *args, **kwargs)
+def save_with_record(
+    model: Any, /, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    save = partial(type(model).save_pretrained, model, save_directory, is_main_process, *args, **kwargs)
     if not (replacements := dict(_replacements(model))):
         return save()
-    warnings.warn(WAY_BACK, stacklevel=2)
+    if kwargs.get("push_to_hub"):
+        raise InputError("this would upload a model that loads with its old activations. Call push_to_hub().")
+    way_back = _way_back(next(iter(replacements.values())))
+    warnings.warn(way_back, stacklevel=2)
     unrestored = vars(model.config).get(CONFIG_KEY)
     scales = {path: vars(module).get(APPLIED_MARK) for path, module in _modules_by_path(model).items()}
     vars(model.config)[CONFIG_KEY] = {
@@ -51,11 +56,25 @@ def save_with_record(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         "norm_scales": {path: factor for path, factor in scales.items() if factor},
     }
     try:
-        return save()
+        result = save()
     finally:
         del vars(model.config)[CONFIG_KEY]
         if unrestored:
             vars(model.config)[CONFIG_KEY] = unrestored
+    # transformers leaves this key out when it saves. An adapter is saved without a config.
+    if is_main_process and (file := Path(save_directory, "config.json")).exists():
+        config = json.loads(file.read_text(encoding="utf-8")) | {_WEIGHTS_KEY: way_back}
+        file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    return result
+
+
+def _way_back(activation: nn.Module) -> str:
+    match = ", match=True" if isinstance(activation, Matched) else ""
+    return (
+        "this model has activations from gcu-zoo, which from_pretrained doesn't build. To load it, call"
+        f" model = from_pretrained(..., {_WEIGHTS_KEY}=None), and then gcu_zoo.replace_activations(model,"
+        f' "{activation_label(activation)}", example_inputs=...{match}) with the same sites as before.'
+    )
 
 
 class SavedActivations:
@@ -70,9 +89,8 @@ class SavedActivations:
     def __bool__(self) -> bool:
         return bool(self._records)
 
-    def restore(self) -> set[nn.Module]:
-        """Give the activations that are as they were saved their constants and parameters. Returns those."""
-        restored = set()
+    def restore(self) -> None:
+        """Give the activations that are as they were saved their constants and parameters."""
         for part, entries, scales in self._records.values():
             record, modules = vars(part.config)[CONFIG_KEY], _modules_by_path(part)
             for path in scales.keys() & modules.keys():
@@ -81,7 +99,6 @@ class SavedActivations:
                 description, state = entries.get(path, (None, {}))
                 if description == _describe(module) and _shapes(state) == _shapes(module.state_dict()):
                     module.load_state_dict(state)
-                    restored.add(module)
                     del entries[path], record["activations"][path]
             # A model that was loaded without its head lacks the head's sites.
             if missing := [
@@ -96,7 +113,6 @@ class SavedActivations:
                 )
             else:
                 del vars(part.config)[CONFIG_KEY]
-        return restored
 
 
 def _modules_by_path(model: Any) -> dict[str, nn.Module]:

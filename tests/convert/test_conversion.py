@@ -153,7 +153,7 @@ def test_a_transformers_model_converts_on_a_tokenizers_output_and_comes_back(tmp
     assert convert_activations(model, "gcu", batch).error < 0.01
     assert not torch.equal(model.transformer.h[0].mlp.c_proj.weight, before)
     model.save_pretrained(tmp_path)
-    restored = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    restored = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, transformers_weights=None)
     replace_activations(restored, "gcu", match=True, example_inputs=batch)
     assert torch.equal(restored(ids).logits, model(ids).logits)
 

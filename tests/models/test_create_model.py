@@ -7,7 +7,7 @@ from torch import nn
 
 from gcu_zoo import GCU, InputError, create_model, list_models, register_model, replace_activations
 from gcu_zoo.models.registry import input_normalisation, model_name
-from gcu_zoo.replace.trace import activation_modules
+from gcu_zoo.replace.feature_maps import capture_feature_maps
 
 
 def count_gcu(model):
@@ -88,10 +88,10 @@ def test_small_images_do_not_make_late_maps_look_pooled(arch, arguments, conv):
 
 
 @pytest.mark.slow
-def test_activation_modules_include_maps_that_shrank_to_one_pixel():
+def test_feature_maps_include_maps_that_shrank_to_one_pixel():
     model = create_model("timm/test_resnet", conv_activation="gcu")
-    found = activation_modules(model, torch.rand(2, 3, 16, 16))
-    assert [module for _, module, _ in found] == [m for m in model.modules() if isinstance(m, GCU)]
+    found = capture_feature_maps(model, torch.rand(2, 3, 16, 16), "*")
+    assert list(found) == [name for name, m in model.named_modules() if isinstance(m, GCU)]
 
 
 def test_relu_for_dense_layers_is_fine_where_there_are_none(recwarn):
@@ -136,13 +136,16 @@ def test_pretrained_weights_that_cannot_be_fetched_are_an_input_error(tmp_path):
         create_model("timm/test_resnet", pretrained=True, pretrained_cfg_overlay=missing)
 
 
-def test_replacing_in_pretrained_weights_warns(tmp_path, recwarn):
+def test_pretrained_weights_are_rescaled_only_on_request(tmp_path, recwarn):
     torch.save(timm.create_model("test_vit").state_dict(), tmp_path / "weights.pt")
     arguments = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(tmp_path / "weights.pt")}}
     create_model("timm/test_vit", conv_activation="gelu", **arguments)
     assert not recwarn
     with pytest.warns(UserWarning, match="destroys their accuracy"):
         create_model("timm/test_vit", conv_activation="gcu", image_size=64, **arguments)
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "weights.pt")
+    with pytest.raises(InputError, match="weights are trained.*convert_activations"):
+        create_model("timm/test_resnet", conv_activation="gcu", **arguments)
 
 
 def test_a_users_network_goes_through_the_same_door():

@@ -38,10 +38,12 @@ STEPS = {
     "training only": ["if self.training:", "    h = x; extra = extra + {call}.sum()"],
     "labels only": ["if labels is not None:", "    h = x; extra = extra + {call}.sum()"],
 }  # fmt: skip
-SITES_PER_STEP = {"loop": 2, "training only": 0, "labels only": 0}
+SITES_PER_STEP = {"training only": 0, "labels only": 0}
+# A plain function that a checkpoint runs again would get the old activation.
+REFUSED = {(step, style) for step in ("checkpoint", "reentrant") for style in ("function", "method")}
 programs = st.lists(
     st.tuples(st.sampled_from([*STEPS]), st.sampled_from([*CALLS])), min_size=1, max_size=5
-).filter(lambda program: any(SITES_PER_STEP.get(step, 1) for step, _ in program))
+).filter(lambda program: any(SITES_PER_STEP.get(step, 1) for step, _ in program) and not REFUSED & {*program})
 
 
 class Base(nn.Module):
@@ -75,7 +77,7 @@ def reference(program, activations):
     def write_call(k, step, style):
         if not SITES_PER_STEP.get(step, 1):
             return "F.relu({z})"
-        return f"self.activations[{first_sites[k]}{' + _' * (step == 'loop')}]({{z}})"
+        return f"self.activations[{first_sites[k]}]({{z}})"
 
     model = build(program, write_call)
     model.activations = activations

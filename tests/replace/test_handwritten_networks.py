@@ -56,11 +56,9 @@ def test_a_function_stays_replaced_when_its_method_runs_outside_forward():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_shared_activation_called_outside_forward_is_named():
+def test_a_shared_activation_is_its_layers_outside_forward_too():
     replace_activations(model := Tutorial(act=nn.ReLU()))
-    model(IMAGES)
-    with pytest.warns(UserWarning, match="outside its model's forward"):
-        model.features(IMAGES)
+    assert torch.equal(model.features(IMAGES), gcu(model.conv(IMAGES)))
 
 
 def test_norm_layers_without_a_scale_are_named():

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from second_device import on_second_device
 from torch import nn
 from torch.testing import assert_close
 from torchvision.models.resnet import BasicBlock
 
 from gcu_zoo import GCU, InputError, create_model, gcu, register_activation, replace_activations
 from gcu_zoo.replace.replace import activation_parameters
-from gcu_zoo.replace.trace import activation_modules
 
 IMAGES = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
 
@@ -87,7 +87,7 @@ def test_a_replaced_model_survives_copying_pickling_compiling_and_export(style, 
     wanted = expected(model, ["gcu"] * 3 if sites is None else ["gcu", "relu", "relu"]).detach()
     torch.compiler.reset()
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
-    copies.append(torch.compile(copy.deepcopy(model), backend="eager"))
+    copies.append(torch.compile(copy.deepcopy(model), backend="eager", fullgraph=style is not Functional))
     copies.append(torch.export.export(copy.deepcopy(model), (IMAGES,)).module())
     nn.init.zeros_(model.c.weight)  # no copy may lean on the original
     for twin in copies * 2:
@@ -112,24 +112,6 @@ def test_calls_that_differ_in_training_are_not_mixed_up():
     model = Auxiliary()
     replace_activations(model, sites=0)
     assert_close(model(IMAGES), model.chain(F.relu(IMAGES), gcu, F.relu, F.relu))
-
-
-def test_a_count_that_changes_for_no_visible_reason_is_refused_and_not_mixed_up():
-    class Extra(Shared):
-        extra = False
-
-        def forward(self, x):
-            return super().forward(self.act(x.clone()) if self.extra else x)
-
-    replace_activations(model := Extra(), sites=0)
-    model.extra = True
-    with pytest.raises(RuntimeError, match="4 times, but 3 times"):
-        model(IMAGES)
-
-
-def test_activation_modules_say_which_call_of_a_shared_module():
-    model = Shared()
-    assert activation_modules(model, IMAGES) == [(f"act#{at}", model.act, at) for at in range(3)]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -210,19 +192,36 @@ def test_all_else_stays_as_it_was():
     assert not list(model[2].parameters())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_default", [False, True])
+@on_second_device
+def test_a_model_on_another_device_gets_what_it_gets_on_the_cpu(device, is_default):
+    class Own(nn.Module):
+        def forward(self, x):
+            return x.clamp(min=0)
+
+    torch.manual_seed(0)
+    network = nn.Sequential(Shared(), nn.Conv2d(3, 3, 1), Own(), nn.Conv2d(3, 3, 1), nn.ReLU())
+    for layer in network[0].a, network[0].b, network[0].c:
+        layer.weight.data *= 8  # Plain GCU then explodes, so the scale is measured.
+    for options in {}, {"match": True}, {"conv": "learnable_gcu"}:
+        expected, model = copy.deepcopy(network), copy.deepcopy(network).to(device)
+        sites = replace_activations(expected, **options)
+        assert torch.equal(expected[0].a.weight, network[0].a.weight) == ("match" in options)
+        torch.set_default_device(device if is_default else None)
+        assert replace_activations(model, **options) == sites
+        torch.set_default_device(None)
+        assert {tensor.device for tensor in model.state_dict().values()} == {device}
+        y = expected(IMAGES).detach()
+        assert (model(IMAGES.to(device)).cpu() - y).norm() < 0.05 * y.norm()
+
+
 def test_timms_sync_batch_norm_keeps_the_activation():
     model = create_model("timm/test_efficientnet", conv_activation="gcu").eval()
     images = torch.rand(1, 3, 32, 32)
     converted = timm.layers.convert_sync_batchnorm(copy.deepcopy(model)).eval()
     assert isinstance(converted.bn1, nn.SyncBatchNorm) and isinstance(converted.bn1.act, GCU)
     assert_close(converted(images), model(images))
-
-
-def test_trained_weights_are_recognised():
-    model = create_model("resnet20")
-    model(IMAGES)
-    with pytest.warns(UserWarning, match="destroys their accuracy"):
-        replace_activations(model)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import torchvision
 from torch import nn
 
 from gcu_zoo import GCU, InputError, replace_activations
-from gcu_zoo.replace.trace import KINDS, trace
+from gcu_zoo.replace.kinds import KINDS
+from gcu_zoo.replace.trace import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:the .* activation gcu is unused")
 
@@ -193,3 +194,55 @@ def test_a_container_gets_no_child_that_it_would_run_as_a_layer():
     with pytest.warns(UserWarning, match="functional_relu"):
         replace_all(model)
     assert len(model) == 3
+
+
+def dense_network(wiring):
+    return Wired(wiring, **{name: nn.Linear(4, 4) for name in "abcd"}, act=nn.Tanh())
+
+
+def sites_of(model, **options):
+    return [site.name for site in replace_activations(model, example_inputs=torch.rand(3, 4), **options)]
+
+
+@pytest.mark.parametrize("mix", [lambda u, v, z: (1 - z) * u + z * v, torch.lerp])
+def test_every_tanh_of_a_modified_mlp_is_a_site(mix):
+    def wiring(m, x, f=torch.tanh):
+        return m.d(mix(f(m.a(x)), f(m.b(x)), f(m.c(x))))
+
+    model, x = dense_network(wiring), torch.rand(3, 4)
+    assert len(sites_of(model)) == 3
+    assert torch.equal(model(x), wiring(model, x, GCU()))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "is_site"),
+    [
+        (lambda m, x: torch.sin(30 * m.a(x)), True),
+        (lambda m, x: x + m.a(x).cos(), True),
+        (lambda m, x: torch.sin(x @ (2 * m.a.weight).T), True),
+        (lambda m, x: torch.sin(x * 8), False),
+        (lambda m, x: torch.sin(m.b(x)), False),  # Its weights are fixed.
+        (lambda m, x: torch.sin(x @ torch.eye(4)), False),
+        (lambda m, x: torch.sin(z := m.a(x)) + torch.cos(z), False),
+        (lambda m, x: (z := m.a(x)) + z.sin() ** 2, False),
+        (lambda m, x: (z := m.a(x)) * z.tanh(), False),
+        (lambda m, x: m.a(x).sigmoid() * m.b(x).tanh(), False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:these activations were never called")
+def test_a_sirens_sine_is_a_site_but_encodings_formulas_and_gates_stay(hidden, is_site):
+    model = dense_network(lambda m, x: m.d(m.act(m.c(hidden(m, x)))))
+    model.b.requires_grad_(False)
+    assert len(sites_of(model)) == 1 + is_site
+
+
+def test_a_name_forces_a_call_that_the_rules_pass_over():
+    def wiring(m, x):
+        return m.act(m.c(m.act(m.a(x)) * m.b(x).sigmoid()))
+
+    model, x = dense_network(wiring), torch.rand(3, 4)
+    with pytest.raises(InputError, match="sites= can name .* such as act#0"):
+        sites_of(model)
+    assert sites_of(model, sites="act#0, *sigmoid") == ["act#0", "functional_sigmoid"]
+    assert torch.equal(model(x), model.c(GCU()(model.a(x)) * GCU()(model.b(x))).tanh())
+    assert sites_of(model, conv="mish", sites="*") == ["act#0", "functional_sigmoid"]

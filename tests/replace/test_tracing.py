@@ -58,10 +58,10 @@ def test_caches_and_random_state_are_as_they_were(match):
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.act = nn.Conv2d(3, 3, 1), nn.ReLU()
+        self.a, self.b, self.act = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1), nn.ReLU()
 
     def forward(self, x):
-        return self.act(self.conv(self.act(self.conv(x))))
+        return self.act(self.b(self.act(self.a(x))))
 
 
 @matched_or_not

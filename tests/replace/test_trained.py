@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
-from gcu_zoo import create_model, load_pretrained
+from gcu_zoo import InputError, create_model, load_pretrained, replace_activations
 from gcu_zoo.replace.trained import is_trained
 
 
@@ -46,3 +49,25 @@ def test_training_shows_and_a_forward_pass_does_not(middle, steps):
 @pytest.mark.parametrize("name", ["compact_cnn.relu_cifar10", "compact_cnn.gcu_cifar10"])
 def test_shipped_weights_without_norms_are_trained(name):
     assert is_trained(load_pretrained(name)) and not is_trained(create_model("compact_cnn"))
+
+
+@pytest.mark.filterwarnings("ignore:replacing the activations of pretrained weights")
+def test_trained_weights_are_rescaled_only_on_request():
+    model, x = train(mlp(middle=nn.BatchNorm1d), 1).eval(), torch.randn(4, 2)
+    state, y = copy.deepcopy(model.state_dict()), model(x)
+    with pytest.raises(InputError, match="convert_activations.*norm_scale to 0.3"):
+        replace_activations(model, "gcu", example_inputs=x)
+    assert torch.equal(model(x), y)
+    replace_activations(model, "gcu", norm_scale=1, example_inputs=x)
+    replace_activations(model, "tanh", example_inputs=x)
+    assert torch.equal(model(x), y)
+    replace_activations(model, "gcu", norm_scale=0.3, example_inputs=x)
+    assert_close(model[3].weight, 0.3 * state["3.weight"])
+
+
+def test_trained_weights_without_norms_are_left_however_large_their_gradients():
+    model = load_pretrained("compact_cnn.relu_cifar10")
+    state = copy.deepcopy(model.state_dict())
+    with pytest.warns(UserWarning, match="convert_activations"):
+        replace_activations(model, "cubic")
+    assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -1,22 +1,25 @@
-"""Calls off the traced path stay, and the traced ones change however the model is run."""
+"""A replaced layer has its new activation on every path through it, and other calls keep their own."""
 
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.feature_extraction import create_feature_extractor
+from torchvision.models.resnet import BasicBlock
 
-from gcu_zoo import InputError, gcu, replace_activations
+from gcu_zoo import GCU, InputError, gcu, replace_activations
 from gcu_zoo.activations.matched import Matched
 
 X = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*stay. some calls of relu")
 matched_or_not = pytest.mark.parametrize("match", [False, True])
 
 
@@ -111,28 +114,171 @@ class Recurrent(Layers):
         return self.b(x)
 
 
-def test_a_loop_may_run_longer_unless_its_turns_differ():
-    replaced(model := Recurrent())
-    longer = torch.rand(1, 3, 5, 5)
-    assert_close(model(longer), model.b(gcu(model.a(gcu(model.a(gcu(model.a(longer))))))))
-    replace_activations(model, "mish", sites=0, example_inputs=X)
-    with pytest.raises(RuntimeError, match="3 times, but 2 times"):
-        model(longer)
+@matched_or_not
+def test_a_loop_is_one_site_at_any_length(match):
+    [f], longer = replaced(model := Recurrent(), match), torch.rand(1, 3, 5, 5)
+    assert_close(model(longer), model.b(f(model.a(f(model.a(f(model.a(longer))))))))
 
 
-class Checkpointed(Layers):
+def written(source, call):
+    """A network whose methods are `source`, with each `act(` spelt as `call`."""
+    namespace = {"__name__": "written", "Layers": Layers, "F": F, "checkpoint": checkpoint}
+    exec(f"class Network(Layers):\n    flag = False\n{source.replace('act(', f'{call}(')}", namespace)
+    model = namespace["Network"]()
+    if call == "self.relu":
+        model.relu = nn.ReLU()
+    return model
+
+
+either_way = pytest.mark.parametrize("call", ["self.relu", "F.relu"])
+FLAGGED = """
     def forward(self, x):
-        def outer(h):
-            return checkpoint(lambda h: F.max_pool2d(F.relu(self.b(h)), 2), F.relu(h), use_reentrant=False)
+        x = act(x) if self.flag else x
+        h = act(self.a(x))
+        h = act(h - 0.1) if self.flag else h
+        y = self.b(h)
+        return act(y) if self.flag else y
+"""
 
-        return checkpoint(outer, self.a(x), use_reentrant=False)
+
+@either_way
+@matched_or_not
+def test_clamps_behind_a_flag_stay(call, match):
+    [f] = replaced(model := written(FLAGGED, call), match)
+    assert_close(model(X), model.b(f(model.a(X))))
+    model.flag = True
+    assert_close(model(X), model.b((f(model.a(X.relu())) - 0.1).relu()).relu())
+
+
+@either_way
+def test_another_method_has_the_layers_activation_and_keeps_its_own_clamp(call):
+    source = """
+    def forward(self, x):
+        return self.b(act(self.a(x)))
+    def predict(self, x):
+        return act(self.b(act(self.a(x))))
+    def loss(self, x):
+        return act(1 - self(x))
+    """
+    replaced(model := written(source, call))
+    y = model.b(gcu(model.a(X)))
+    assert_close((model(X), model.predict(X), model.loss(X)), (y, y.relu(), (1 - y).relu()))
+
+
+def test_a_parents_clamp_through_its_childs_activation_stays():
+    class Parent(Layers):
+        def forward(self, x, clamp=False):
+            y = self.b(self.block(x))
+            return self.block.relu(y) if clamp else y
+
+    model = Parent()
+    model.block = written("    def forward(self, x): return act(self.a(x))", "self.relu")
+    with pytest.warns(UserWarning, match="some calls of block.relu"):
+        replaced(model)
+    assert_close(model(X, True), model.b(gcu(model.block.a(X))).relu())
+
+
+@either_way
+@pytest.mark.parametrize("extra", ["act(z - 1)", "act(self.b(z))"])
+def test_a_call_that_comes_between_a_layer_and_its_activation_is_refused(call, extra):
+    source = f"""
+    def forward(self, x):
+        z = self.a(x)
+        self.extra = {extra} if self.flag else None
+        return self.b(act(z))
+    """
+    replaced(model := written(source, call))
+    model.flag = True
+    with pytest.raises(InputError, match="no telling which.*module of its own"):
+        model(X)
+
+
+@either_way
+def test_a_layer_that_only_some_inputs_reach_takes_no_activation_away(call):
+    source = """
+    def forward(self, x):
+        z = self.a(x) + (self.c(x) if self.flag else 0)
+        return act(self.b(act(z)))
+    """
+    model = written(source, call)
+    model.c = nn.Conv2d(3, 3, 1)
+    replaced(model, sites=0)
+    model.flag = True
+    assert_close(model(X), model.b(gcu(model.a(X) + model.c(X))).relu())
+
+
+DERIVATIVES = {
+    "jacrev": lambda net, x: vmap(jacrev(net))(x).squeeze(1),
+    "jacfwd": lambda net, x: vmap(jacfwd(net))(x).squeeze(1),
+    "grad": lambda net, x: grad(lambda x: net(x).sum())(x),
+    "jvp": lambda net, x: jvp(net, (x,), (torch.ones_like(x),))[1],
+    "hessian": lambda net, x: vmap(hessian(net))(x).view_as(x),
+}
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("name", "match", "alone"), [(name, at % 2 == 1, at > 2) for at, name in enumerate(DERIVATIVES)]
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_networks_own_derivative_is_that_of_its_new_activations(call, name, match, alone):
+    class Physics(nn.Module):
+        def forward(self, x):
+            return None if alone else self.net(x), DERIVATIVES[name](self.net, x)
+
+    model, x = Physics(), torch.randn(6, 1, requires_grad=True)
+    model.net = net = written("    def forward(self, x): return self.c(act(self.b(act(self.a(x)))))", call)
+    net.a, net.b, net.c = nn.Linear(1, 4), nn.Linear(4, 5), nn.Linear(5, 1)
+    f, g = replaced(model, match, example_inputs=x)
+    [expected] = torch.autograd.grad(net.c(g(net.b(f(net.a(x))))).sum(), x, create_graph=True)
+    if name == "hessian":
+        [expected] = torch.autograd.grad(expected.sum(), x)
+    assert_close(model(x)[1], expected)
+
+
+CHECKPOINTED = """
+    def forward(self, x):
+        return checkpoint(lambda h: act(self.b(act(self.a(h)))) * h, x, use_reentrant=False)
+"""
 
 
 @matched_or_not
-def test_checkpoints_within_checkpoints_give_the_right_gradients(match):
-    f, g = replaced(model := Checkpointed(), match)
-    outputs = model(X), F.max_pool2d(g(model.b(f(model.a(X)))), 2)
+def test_a_checkpoints_second_run_has_the_same_activations(match):
+    f, g = replaced(model := written(CHECKPOINTED, "self.relu"), match)
+    outputs = model(X), g(model.b(f(model.a(X)))) * X
     assert_close(*(torch.autograd.grad(y.square().sum(), [*model.parameters()]) for y in outputs))
+
+
+def test_a_checkpoint_whose_second_run_would_differ_is_refused():
+    with pytest.raises(InputError, match="Checkpoint a method instead"):
+        replaced(written(CHECKPOINTED, "F.relu"))
+    source = """
+    def forward(self, x):
+        return checkpoint(lambda h: act(self.b(act(h))), self.a(x), use_reentrant=False)
+    """
+    replaced(model := written(source, "self.relu"), sites=0)
+    with pytest.raises(InputError, match="first in a checkpoint"):
+        model(X).sum().backward()
+
+
+def test_layers_that_are_swapped_for_others_keep_their_activations():
+    replaced(model := BasicBlock(3, 3).eval(), match=True)
+    assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))(X), model(X))
+
+
+@pytest.mark.slow
+def test_repvgg_keeps_its_activations_when_its_branches_are_fused():
+    replaced(model := timm.models.byobnet.RepVggBlock(3, 3, layers=timm.models.byobnet.LayerFn()).eval())
+    assert_close(timm.utils.reparameterize_model(model)(5 * X), model(5 * X), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "name", "kind"), [("test_resnet", "act1", "conv"), ("mobilenetv3_small_050", "act2", "dense")]
+)
+def test_an_activation_that_other_methods_only_repeat_is_a_plain_module(arch, name, kind):
+    replace_activations(model := timm.create_model(arch), **{"conv": None, kind: "gcu"}, sites=name)
+    assert isinstance(getattr(model, name), GCU)
 
 
 class Head(nn.Conv2d):
@@ -173,8 +319,7 @@ class Branches(Layers):
 def test_a_path_that_was_not_traced_is_named_and_can_be_added():
     with pytest.warns(UserWarning, match="never called.*functional_relu"):
         replaced(model := Branches())
-    with pytest.warns(UserWarning, match="Branches.forward took a path that wasn't traced"):
-        assert_close(model(X, True), F.relu(model.b(X)))
+    assert_close(model(X, True), F.relu(model.b(X)))
     replace_activations(model, "mish", example_inputs=(X, True))
     assert_close((model(X), model(X, True)), (gcu(model.a(X)), F.mish(model.b(X))))
 
@@ -224,7 +369,7 @@ def test_torchscript_refuses_where_it_would_compile_the_old_function():
     assert_close(torch.jit.trace(model, X)(X), model(X))
 
 
-def test_an_edit_that_moves_no_call_leaves_a_pickled_model_whole(tmp_path, monkeypatch):
+def test_an_edit_to_its_code_leaves_a_pickled_model_whole(tmp_path, monkeypatch):
     source = (
         "import torch\n"
         "class Net(torch.nn.Linear):\n"
@@ -236,5 +381,5 @@ def test_an_edit_that_moves_no_call_leaves_a_pickled_model_whole(tmp_path, monke
     module = __import__("edited_network")
     replaced(model := module.Net(4, 4))
     stored = pickle.dumps(model)
-    exec(source.replace("        return", "        # A comment.\n        return  "), vars(module))
+    exec(source.replace("        return", "        print(end=str())\n        return"), vars(module))
     assert_close(pickle.loads(stored)(X), gcu(F.linear(X, model.weight, model.bias)))
