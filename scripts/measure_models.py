@@ -3,7 +3,6 @@
     python scripts/measure_models.py families
     python scripts/measure_models.py factors
     python scripts/measure_models.py learning
-    python scripts/measure_models.py pretrained --imagenette FOLDER/val
 
 Each row is cached as it is measured, so a run that is stopped carries on. Delete --cache to measure afresh.
 """
@@ -17,7 +16,6 @@ from copy import deepcopy
 from functools import cache, partial
 from pathlib import Path
 
-import timm
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -26,7 +24,6 @@ from torch import Tensor, nn
 
 from gcu_zoo import create_model, replace_activations
 from gcu_zoo.files import write_text
-from gcu_zoo.models.registry import input_normalisation
 from gcu_zoo.replace.gradients import initial_gradients
 from gcu_zoo.replace.kinds import KINDS
 from gcu_zoo.replace.trace import native_size, trace
@@ -58,7 +55,6 @@ FACTOR_MODELS = (
     "timm/efficientnet_b0",
     "timm/mobilenetv2_100",
 )
-IMAGENETTE_IN_IMAGENET = [0, 217, 482, 491, 497, 566, 569, 571, 574, 701]
 
 Rows = Iterator[tuple[str, Callable[[], list[str]]]]
 
@@ -151,30 +147,6 @@ def learning(options: argparse.Namespace) -> Rows:
     yield from ((activation, partial(measure, activation)) for activation in OSCILLATING)
 
 
-def pretrained(options: argparse.Namespace) -> Rows:
-    def measure(arch: str) -> list[str]:
-        own = timm.create_model(arch.removeprefix("timm/"), pretrained=True).eval()
-        v2 = torchvision.transforms
-        prepare = v2.Compose(
-            [v2.Resize(224), v2.CenterCrop(224), v2.ToTensor(), v2.Normalize(*input_normalisation(own))]
-        )
-        data = torchvision.datasets.ImageFolder(options.imagenette, prepare)
-        images, labels = torch.stack([image for image, _ in data]), torch.tensor(data.targets)
-        cells = []
-        for activation, norm_scale in (("native", 1.0), ("gcu", 1.0), ("gcu", "auto")):
-            replace_activations(model := deepcopy(own), activation, norm_scale=norm_scale)
-            with torch.no_grad():
-                logits = torch.cat([model(batch)[:, IMAGENETTE_IN_IMAGENET] for batch in images.split(10)])
-            norm = initial_gradients(
-                model, images[::10], torch.tensor(IMAGENETTE_IN_IMAGENET)[labels[::10]]
-            ).norm
-            cells.append(f"{(logits.argmax(1) == labels).float().mean():.0%}, {norm:.2g}")
-        return cells
-
-    print_header("weights", "own", "GCU, norm_scale 1.0", "GCU, auto")
-    yield from ((arch, partial(measure, arch)) for arch in ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"))
-
-
 def print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -185,16 +157,13 @@ def print_header(*cells: str) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (families, factors, learning, pretrained)}
+    tables = {table.__name__: table for table in (families, factors, learning)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("table", choices=tables)
     parser.add_argument("--cache", type=Path, default=Path("runs/measure_models"))
-    parser.add_argument("--imagenette", type=Path, help="the ten class folders, for `pretrained`")
     options = parser.parse_args()
-    if options.table == "pretrained" and not options.imagenette:
-        parser.error("pretrained needs --imagenette")
     warnings.simplefilter("ignore")
     for name, measure in tables[options.table](options):
         path = options.cache / options.table / f"{name}.json"

@@ -14,7 +14,7 @@ from gcu_zoo.activations.kernels import kernel_name
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.bench.timing import Measurement, Ratio, Seconds, cpu_target, interleave, timed
 from gcu_zoo.hardware import keep_freed_memory
-from gcu_zoo.models import create_model
+from gcu_zoo.models import build_network
 from gcu_zoo.training.rmsprop import RMSprop
 
 Activation = Callable[[Tensor], Tensor]
@@ -165,14 +165,14 @@ def train_step(network: nn.Module, optimizer: torch.optim.Optimizer, images: Ten
 
 
 def _with_gcu_and_relu(arch: str, side: int) -> dict[str, nn.Module]:
-    return {name: create_model(arch, image_size=side, conv_activation=name) for name in ("GCU", "ReLU")}
+    return {name: build_network(arch, image_size=side, conv_activation=name) for name in ("GCU", "ReLU")}
 
 
 def _compare_matched_step(result: Measurement, batch: int, device: torch.device, rounds: int) -> None:
     ours, theirs = f"ResNet-20 {MATCHED}", "ResNet-20 ReLU"
     networks = {
-        ours: create_model("resnet20", conv_activation="gcu", match=True),
-        theirs: create_model("resnet20", conv_activation="relu"),
+        ours: build_network("resnet20", conv_activation="gcu", match=True),
+        theirs: build_network("resnet20", conv_activation="relu"),
     }
     result.seconds |= _time_steps(networks, (batch, 3, 32, 32), device, rounds)
     result.compare(f"ResNet-20 step with {MATCHED} ÷ with ReLU", f"{ours} step", f"{theirs} step", 1.1)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.models.registry import create_model, model_name, native_calls
+from gcu_zoo.models.registry import build_network, model_name, native_calls
 from gcu_zoo.replace.gradients import initial_gradients
 from gcu_zoo.replace.inspection import gradient_report, site_table
 from gcu_zoo.replace.kinds import KINDS
@@ -38,14 +38,14 @@ def describe(
     request = Request.parse(
         {"conv": conv_activation, "dense": dense_activation}, activation_args, sites, norm_scale, match
     )
-    if reserved := arch_args.keys() & inspect.signature(create_model).parameters.keys():
+    if reserved := arch_args.keys() & inspect.signature(build_network).parameters.keys():
         raise InputError(f"{min(reserved)} doesn't belong in --arch_args: it has an argument of its own.")
     if num_classes < 2:
         raise InputError(f"--num_classes must be at least 2, not {num_classes}.")
 
     def build(**replacement: Any) -> nn.Module:
         torch.manual_seed(seed % 2**64)
-        return create_model(
+        return build_network(
             arch,
             num_classes=num_classes,
             image_size=image_size,

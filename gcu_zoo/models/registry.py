@@ -16,7 +16,8 @@ from gcu_zoo.models.building import check_num_classes
 from gcu_zoo.models.compact_cnn import CompactCNN
 from gcu_zoo.models.resnet import CifarResNet
 from gcu_zoo.models.vgg import VGG16
-from gcu_zoo.replace.replace import Request, carry_out
+from gcu_zoo.replace.replace import carry_out
+from gcu_zoo.replace.request import Request
 from gcu_zoo.replace.selection import Sites
 from gcu_zoo.replace.trace import Call, TraceError, blank_images, trace
 
@@ -84,7 +85,7 @@ def input_normalisation(model: nn.Module) -> tuple[Triple, Triple]:
 _PLAIN_PIXELS = (("mean", 0.0), ("std", 1.0))
 
 
-def create_model(
+def build_network(
     arch: str,
     *,
     num_classes: int = 10,
@@ -98,25 +99,7 @@ def create_model(
     match: bool = False,
     **arch_args: Any,
 ) -> nn.Module:
-    """Build an architecture, then replace its activations as `replace_activations` does.
-
-    Args:
-        arch: A name from `list_models()`.
-        num_classes: How many logits it gives. With 0 it has no head, and gives pooled features.
-        image_size: The side of the images that it will see. By default the architecture's own.
-        conv_activation: The activation after convolutions: a name, a class or a function. None keeps the
-            architecture's own.
-        dense_activation: The activation in the dense head. None keeps the architecture's own.
-        activation_args: Arguments of the activation.
-        sites: The sites to replace: name globs, indices or slices. None is all of them.
-        norm_scale: A factor on the scale of the norm layers that feed replaced sites, or "auto".
-        pretrained: Start from the shipped weights that fit these arguments, or else from timm's.
-        match: Shift and scale each new activation, so that it follows the one that it replaces.
-        **arch_args: Arguments of the architecture, such as `width=0.5`.
-
-    Returns:
-        The network, in training mode.
-    """
+    """As `gcu_zoo.create_model`, except that `pretrained` never means the shipped weights."""
     arch = model_name(arch)
     activations = {"conv": conv_activation, "dense": dense_activation}
     request = Request.parse(activations, activation_args, sites, norm_scale, match)

@@ -17,7 +17,7 @@ from gcu_zoo.data.unlabelled import UNLABELLED
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 from gcu_zoo.models import timm_models
-from gcu_zoo.models.registry import create_model, model_name
+from gcu_zoo.models.registry import build_network, model_name
 from gcu_zoo.runs.result import FINISHED
 from gcu_zoo.runs.setting import ACTIVATION_CODE
 from gcu_zoo.training.assembly import assemble, quiet_lightning
@@ -76,7 +76,7 @@ def _config(source: str, choice: Mapping[str, Any], epochs: int, out: str) -> di
     model |= {**choice, "match": True, "distil": True, "schedule": "one_cycle"}
     if not epochs:
         return {"model": model, "data": data | {"augment": "none"}}
-    state = starting_weights(source).state_dict if "weights" in model else create_model(source).state_dict()
+    state = starting_weights(source).state_dict if "weights" in model else build_network(source).state_dict()
     model["lr"] = distillation_lr(state)
     # The same command again continues the run.
     run_dir = Path(RUNS_FOLDER, "distil-" + re.sub(r"[^\w.-]+", "_", out).strip("._"))

@@ -10,7 +10,7 @@ from torch import nn
 from gcu_zoo.activations.registry import NATIVE, activation_name
 from gcu_zoo.compat.torch_internals import BatchNorm
 from gcu_zoo.errors import InputError
-from gcu_zoo.models import create_model
+from gcu_zoo.models import build_network
 from gcu_zoo.replace.copies import light_copy
 from gcu_zoo.replace.selection import parse_sites
 from gcu_zoo.replace.trace import native_size
@@ -37,9 +37,9 @@ def activation_choice(config: ModelConfig) -> dict[str, Any]:
 
 def create_network(config: ModelConfig, norm_scale: float | str = 1.0, pretrained: bool = False) -> nn.Module:
     arch_args = config.get("arch_args") or {}
-    if reserved := arch_args.keys() & signature(create_model).parameters.keys():
+    if reserved := arch_args.keys() & signature(build_network).parameters.keys():
         raise InputError(f"{', '.join(sorted(reserved))} can't be set in model.arch_args.")
-    return create_model(
+    return build_network(
         config["arch"],
         num_classes=config["num_classes"],
         image_size=config["image_size"],

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from gcu_zoo.models import create_model
+from gcu_zoo.models import build_network
 from gcu_zoo.zoo.loading import list_pretrained, shipped_config
 
 # Where several weights share an architecture and an activation, these are the ones for a name without a tag.
@@ -37,7 +37,7 @@ def untrained(name: str, num_classes: int | None = None, **arch_args: Any) -> nn
     config = shipped_config(name)
     arguments = dict(config["model"])
     arch, own_args = arguments.pop("arch"), arguments.pop("arch_args")
-    return create_model(
+    return build_network(
         arch,
         num_classes=len(config["classes"]) if num_classes is None else num_classes,
         image_size=config["preprocessing"]["image_size"],

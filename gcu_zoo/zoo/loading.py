@@ -12,7 +12,7 @@ from gcu_zoo.data.preprocess import Preprocess
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.files import user_path
 from gcu_zoo.hardware import cpu_by_default
-from gcu_zoo.models import create_model
+from gcu_zoo.models import build_network
 from gcu_zoo.models.building import check_num_classes
 from gcu_zoo.runs.folder import CHECKPOINT_FILE, RunFolder
 from gcu_zoo.runs.upgrade import may_be_the_authors
@@ -72,7 +72,7 @@ def build_model(
     arch, arch_args = args.pop("arch"), args.pop("arch_args") | (arch_args or {})
     try:
         with torch.random.fork_rng(devices=[]):
-            model = create_model(
+            model = build_network(
                 arch,
                 num_classes=len(weights.classes),
                 image_size=weights.image_size,
