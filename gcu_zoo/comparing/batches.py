@@ -39,6 +39,8 @@ class Batches:
         self, root: Path, record: ComparisonRecord, activations: Mapping[str, Any], needed: Sequence[str]
     ) -> None:
         self.root, self.record, self.activations, self.needed = root, record, activations, needed
+        self._news = ""  # why earlier trials are left out, to be said once
+        self._checks_reading = True
 
     @contextmanager
     def open(
@@ -60,7 +62,8 @@ class Batches:
                 self._dispatcher = Dispatcher(worker, jobs, found.has_cuda_tensors)
                 yield
         if any(self.root.glob(f"*/{WANDB_FOLDER}/offline-run-*")):
-            print(f"To upload to W&B: wandb sync {quote(str(self.root))}/*/{WANDB_FOLDER}/offline-run-*")
+            runs = f"{quote(str(self.root))}/*/{WANDB_FOLDER}/offline-run-*"
+            print(f"W&B logged offline. To upload: wandb sync {runs}")
 
     def run(self, points: Points, seeds: Sequence[int], labels: Sequence[str] | None = None) -> list[Run]:
         """Run the trials that the folder lacks, of all the activations or of some.
@@ -70,7 +73,7 @@ class Batches:
         """
         activations = {label: self.activations[label] for label in labels or self.activations}
         batch, trials = plan_trials(
-            self.root, self.stored(), self.record, activations, points, seeds, self.needed
+            self.root, stored_trials(self.root), self.record, activations, points, seeds, self.needed
         )
         self.record.write(self.root)
         print(f"Trials: {len(batch)}. To run: {len(trials)}.", flush=True)
@@ -78,7 +81,7 @@ class Batches:
             print(self._news, flush=True)
             self._news = ""
         self._dispatcher.run(trials)
-        runs = [run.judged_by(self.needed) for run in self.stored()]
+        runs = [run.judged_by(self.needed) for run in stored_trials(self.root)]
         if trials and self._checks_reading and (changed := first_change(_read_by(runs, self.record.task))):
             warnings.warn(
                 f"{changed} changed while the trials ran, so they may not be comparable. "
@@ -88,15 +91,12 @@ class Batches:
         by_folder = {run.folder: run for run in runs}
         return [by_folder[folder] for folder in batch if folder in by_folder]
 
-    def stored(self) -> list[Run]:
-        return stored_trials(self.root)
-
     def _settle(self, roots: Sequence[object], unknown: Sequence[str], version: str | None) -> None:
-        record, runs = self.record, self.stored()
+        record, runs = self.record, stored_trials(self.root)
         earlier = ComparisonRecord.read(self.root) or ComparisonRecord("")
         codes = {label: _code_of(activation) for label, activation in self.activations.items()}
         record.activation_codes = earlier.activation_codes | codes
-        self._news, self._checks_reading = "", version is None
+        self._checks_reading = version is None
         if version is not None:
             record.task = str(version)
             return

@@ -89,11 +89,15 @@ def compare(
         detect=detect,
         grid_keys=list(points[0]),
     )
-    kept = [run.setting[CONV] for run in stored_trials(root) if run.setting]
-    record.baselines = _baselines(baseline, named, kept)
+    stored = [run.setting for run in stored_trials(root) if run.setting]
+    _baselines(
+        baseline, named, [setting[CONV] for setting in stored]
+    )  # It refuses before anything is written.
 
     batches = Batches(root, record, named, needed)
     with batches.open(train, points, jobs, version):
+        kept = [setting[CONV] for setting in stored if not record.why_outdated(setting)]
+        record.baselines = _baselines(baseline, named, kept)
         batches.run(points, seeds)
         return load_report(root)
 

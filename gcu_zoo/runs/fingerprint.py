@@ -14,6 +14,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec, resolve_name
 from itertools import pairwise
 from operator import attrgetter
@@ -158,6 +159,8 @@ class Fingerprint:
         if hasattr(kind, "cache_clear") and _is_own(value):
             self.caches.append(value)
             return (value.__wrapped__,)
+        if kind is cached_property:  # It has a lock.
+            return (value.func,)
         if _is_torch(kind, "jit.ScriptFunction"):
             return value.code
         if _is_torch(kind, "nn.Module"):

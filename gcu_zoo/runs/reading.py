@@ -11,6 +11,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
+from importlib.util import source_from_cache
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -22,16 +24,18 @@ from gcu_zoo.user_code import is_own
 FILE, FOLDER, VARIABLE = "file", "folder", "variable"
 NAMED = "named"  # a file that the code names, which a library may have read without Python's `open`
 UNSEEN = "unseen"  # why there may be more that was read
-_WRITTEN = "written"
+_WRITTEN, _IMPORTED = "written", "imported"
 
 _PACKAGE = Path(__file__).parents[1]
-_SYSTEM = "/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", sysconfig.get_path("stdlib"), _PACKAGE
+_SYSTEM = "/proc", "/sys", "/etc", "/usr/lib", "/usr/share", sysconfig.get_path("stdlib"), _PACKAGE
 _LIBRARIES_FILES = re.compile(
     r"/((site|dist)-packages|\.cache/(huggingface|torch|matplotlib|gcu-zoo)|\.triton|torchinductor_[^/]*|wandb)/"
 )
-_CACHE_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "GCU_ZOO_CACHE"
+_CACHE_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "GCU_ZOO_CACHE", "TORCHINDUCTOR_CACHE_DIR"
 # What these read serves imports, tracebacks and the like, and never the user's figures.
-_MACHINERY = re.compile(r"(_frozen_)?importlib(?!.resources)|linecache|zipimport|platform|tempfile|ctypes")
+_MACHINERY = re.compile(
+    r"(importlib(?!.resources)(_metadata)?|linecache|zipimport|platform|tempfile|ctypes)\b"
+)
 _watching: list["Reading"] = []
 
 
@@ -57,7 +61,6 @@ class Reading:
 
     def __enter__(self) -> "Reading":
         self._start, self._folder, self._environment = time.time_ns(), Path.cwd(), dict(os.environ)
-        self._modules = set(sys.modules)
         # A DataLoader's workers inherit this file, which is how their reading gets back.
         self._log = tempfile.TemporaryFile("a+b", buffering=0)
         folders = [text for text in self._strings if text and os.path.isdir(text)][:20]  # noqa: PTH112
@@ -72,12 +75,7 @@ class Reading:
     def __exit__(self, *_: object) -> None:
         _watching.remove(self)
         if not _watching:
-            os.environ.__class__ = _WatchedEnvironment.__base__  # type: ignore[assignment]
-        for name in sys.modules.keys() - self._modules if self._codes is None else ():
-            if (namespace := getattr(sys.modules[name], "__dict__", {})).get("__file__") and is_own(
-                namespace
-            ):
-                self._note_path(FILE, namespace["__file__"])
+            os.environ.__class__ = _WatchedEnvironment.__base__
         with self._log:
             self._log.seek(0)
             noted = {(kind, name) for kind, name in map(json.loads, self._log.read().splitlines())}
@@ -96,10 +94,13 @@ class Reading:
 
     def note(self, kind: str, name: str, caller: FrameType) -> None:
         """`caller` is the nearest frame outside Python's own library."""
-        if self._codes is not None and not any(frame.f_code in self._codes for frame in _frames(caller)):
-            return
+        if self._codes is not None:
+            # A module is imported only once, so what its import reads would count for one run alone.
+            frames = takewhile(lambda frame: "importlib" not in frame.f_code.co_filename, _frames(caller))
+            if kind == _IMPORTED or not any(frame.f_code in self._codes for frame in frames):
+                return
         if kind not in (VARIABLE, UNSEEN):
-            self._note_path(kind, name)
+            self._note_path(FILE if kind == _IMPORTED else kind, name)
         elif is_own(caller.f_globals):
             self._write(kind, name)
 
@@ -169,7 +170,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 def _tell(kind: str, name: str) -> None:
     for frame in _frames(sys._getframe(2)):
         module = str(frame.f_globals.get("__name__"))
-        if module == __name__ or (kind != _WRITTEN and _MACHINERY.match(module)):
+        if module == __name__ or (kind not in (_WRITTEN, _IMPORTED) and _MACHINERY.match(module)):
             return
         if module.partition(".")[0] not in sys.stdlib_module_names:
             for reading in _watching:
@@ -183,8 +184,14 @@ def _listen() -> None:
         if not _watching:
             return
         if event == "open" and not isinstance(arguments[0], int):
-            writes = arguments[2] & (os.O_WRONLY | os.O_CREAT)
-            _tell(_WRITTEN if writes else FILE, os.fsdecode(arguments[0]))
+            name = os.fsdecode(arguments[0])
+            if arguments[2] & (os.O_WRONLY | os.O_CREAT):
+                _tell(_WRITTEN, name)
+            elif name.endswith(".pyc"):  # An import looks for this first.
+                with suppress(ValueError):
+                    _tell(_IMPORTED, source_from_cache(name))
+            else:
+                _tell(FILE, name)
         elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
             _tell(FOLDER, os.fsdecode(arguments[0] or "."))
         elif event in ("subprocess.Popen", "os.system"):

@@ -15,7 +15,7 @@ _filled: set[tuple[object, ...]] = set()  # the lists that earlier calls filled,
 @contextmanager
 def on_copies(found: Fingerprint) -> Iterator[Callable[[Any], Any]]:
     """Inside the block, every variable in `found` holds a copy. Yields what copies further objects alike."""
-    memo = {id(value): value for value in found.shared}
+    memo: dict[int, Any] = {id(value): value for value in found.shared}
 
     def copy(value: Any) -> Any:
         known = len(memo)

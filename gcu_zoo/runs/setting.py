@@ -101,7 +101,7 @@ _ALL_BATCHES = {
 }
 # Those of Lightning's callbacks and ours that leave training as it is. Any callback of the user's may act.
 _WATCHING = re.compile(
-    r"(lightning|gcu_zoo)\.[\w.]*(ProgressBar|Summary|Monitor|Checkpoint|GradientRMS|FeatureMaps)"
+    r"(lightning|gcu_zoo)\.[\w.]*(ProgressBar|Summary|Monitor|Checkpoint|GradientRMS|FeatureMaps|SiteSignals)"
 )
 
 

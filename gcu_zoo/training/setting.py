@@ -45,7 +45,7 @@ def _code_entries(run: RunDescription, built: Assembly) -> dict[str, Any]:
     # A network that goes on from a checkpoint is built without reading its pretrained weights.
     if run.checkpoint and run.config["model"]["pretrained"]:
         stored = run.checkpoint.about.get("run", {}).get("setting", {}).get(CODE) or ""
-        if entries[CODE] and stored.partition("-")[0] == entries[CODE].partition("-")[0]:
+        if stored.partition("-")[0] == str(entries[CODE]).partition("-")[0]:
             entries[CODE] = stored
     return entries
 

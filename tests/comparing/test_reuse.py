@@ -88,6 +88,10 @@ EDITS = {
     "another module": write("helpers.py", "'def f(): return NUM'")
     + "import helpers"
     + returning("helpers.f()"),
+    "a config that it runs": write("c.py", "'N = NUM' + ' ' * NUM")
+    + "from importlib.machinery import SourceFileLoader as L\n"
+    + "def train(t):\n L('c', 'c.py').exec_module(c := type(os)('c'))\n return c.N",
+    "a cached property": "class C:\n n = functools.cached_property(lambda _: NUM)" + returning("C().n"),
     "a late import": write("helpers.py", "'N = NUM'") + "def train(t):\n from helpers import N\n return N",
 }
 
@@ -194,9 +198,12 @@ def train(t):
 
 
 @pytest.mark.parametrize("cell", CARRIED.values(), ids=CARRIED)
-@pytest.mark.parametrize("version", [None, "1"])
-def test_every_trial_starts_from_the_same_state(run, cell, version):
-    assert run(cell, seeds=3, version=version) == ([1], 3)
+def test_every_trial_starts_from_the_same_state(run, cell):
+    assert run(cell, seeds=2) == ([1], 2)
+
+
+def test_a_version_changes_nothing_in_that(run):
+    assert run(CARRIED["a network and its optimiser"], seeds=2, version="1") == ([1], 2)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,6 @@ def test_a_new_run_outlasts_other_edits_but_not_one_to_its_formula(cli):
 
 
 @only_0_2
-@pytest.mark.skip(reason="until assemble watches the code")
 def test_a_file_that_the_network_reads_is_part_of_it(cli):
     new = "fit", *FLAGS, "--model.conv_activation=relu", "--seed_everything=1", "--resume=true"
     assert cli(*new, "--run_dir=out/narrow").code == 0
