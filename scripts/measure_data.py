@@ -7,15 +7,13 @@ python scripts/measure_data.py --large PHOTO.jpg
 import hashlib
 import os
 import resource
-import shutil
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from gcu_zoo import ImageData
 from gcu_zoo.training import datamodule
@@ -43,27 +41,26 @@ def batch_cost(root: str) -> None:
         print(f"{augment}: {(time.process_time() - start) / count * 1000:.2f} CPU ms a batch")
 
 
-def link_copies(photo: str | Path, count: int, root: Path) -> None:
-    root.mkdir()
-    shutil.copy(photo, root / "photo")
+def write_versions(photo: Image.Image, count: int, root: Path) -> None:
+    """Each has its number written on it, since exact copies would all stay on one side of the split."""
     for index in range(count):
-        (folder := root / str(index % 10)).mkdir(exist_ok=True)
-        (folder / f"{index}.jpg").hardlink_to(root / "photo")
+        (folder := root / str(index % 10)).mkdir(parents=True, exist_ok=True)
+        ImageDraw.Draw(version := photo.copy()).text((0, 0), str(index), "red")
+        version.save(folder / f"{index}.jpg", quality=92)
 
 
 def large_photos(photo: str, scratch: Path) -> None:
     """Epochs over 12-megapixel JPEGs, without the cache on disk and with it."""
     enlarged = np.asarray(Image.open(photo).convert("RGB").resize((4000, 3000)))
     grain = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1))  # so that it is as large as a camera's
-    Image.fromarray((enlarged + grain).clip(0, 255).astype(np.uint8)).save(
-        large := scratch / "a.jpg", quality=92
-    )
-    print(f"each file has {large.stat().st_size / 1e6:.1f} MB")
+    large = Image.fromarray((enlarged + grain).clip(0, 255).astype(np.uint8))
     datamodule.RESIDENT_BYTES_LARGE_IMAGES = 0  # sets this small would stay in memory
     for count in 30, 120:
-        link_copies(large, count, root := scratch / str(count))
+        write_versions(large, count, root := scratch / str(count))
         os.environ["GCU_ZOO_CACHE"] = str(cache := scratch / f"cache{count}")
         data = ImageData("folder", str(root), batch_size=8, image_size=224, num_workers=2)
+        cpu = cpu_seconds()
+        print(f"{data.fingerprint}, hashing and finding copies: {cpu_seconds() - cpu:.2f} CPU s")
         for name, limit in ("no cache", "0"), ("first epoch", ""), ("later epoch", ""):
             os.environ["GCU_ZOO_STREAM_CACHE_GB"] = limit
             cpu, wall = cpu_seconds(), time.perf_counter()
@@ -76,7 +73,7 @@ def large_photos(photo: str, scratch: Path) -> None:
 
 
 def streaming_memory(photo: str, count: int, root: Path) -> None:
-    link_copies(photo, count, root)
+    write_versions(Image.open(photo).convert("RGB"), count, root)
     data = ImageData("folder", str(root), image_size=224, num_workers=2)
     data.setup("fit")
     batches = sum(1 for _ in data.train_dataloader())
@@ -88,7 +85,6 @@ def streaming_memory(photo: str, count: int, root: Path) -> None:
 
 if __name__ == "__main__":
     cifar10, photo = sys.argv[1:]
-    warnings.filterwarnings("ignore", ".*copies of train images")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["GCU_ZOO_CACHE"] = scratch
         if cifar10 == "--large":

@@ -199,7 +199,9 @@ def pixel_hash(picture: Picture) -> bytes:
     """The same for a picture in any file format that keeps its pixels."""
     values = deep_values(picture)
     values = np.asarray(to_rgb(picture)) if values is None else values
-    return hashlib.sha256(f"{values.dtype} {values.shape}".encode() + values.tobytes()).digest()
+    digest = hashlib.sha256(f"{values.dtype} {values.shape}".encode())
+    digest.update(np.ascontiguousarray(values).data)
+    return digest.digest()
 
 
 def _chunk_size(framing: Framing) -> int:

@@ -141,7 +141,8 @@ class LabelTable:
         """The columns that could hold the images' names, told by what they hold."""
         sample, found = self.rows[:_SAMPLE_ROWS], {}
         for at, column in enumerate(self.columns):
-            if column and not is_label_name(column):  # the label 1 would name the image 1.png
+            # The label 1 would name the image 1.png, and so would the row numbers in a column without a name.
+            if not is_label_name(column) and (column or any(has_image_suffix(r.cells[at]) for r in sample)):
                 named = (self.images.named(row.cells[at], self.path.parent) for row in sample)
                 found[at] = [paths[0] if paths else None for paths in named]
         counts = {at: len(set(paths) - {None}) for at, paths in found.items()}

@@ -69,6 +69,7 @@ def lines(pattern, header="", rows=ROWS):
         ("labels.csv", lines("{1},{stem}\n", "Exported on,Monday\nlabel,id\n", ROWS[::-1])),
         ("labels.csv", lines("{},{}\n", "Export 2026,Study 7\nfile,species\n")),
         ("labels.csv", lines("{},{},0.9\n", "Labels,v2\n\nfile,label,probability\n")),
+        ("labels.csv", lines("{},{}\n", ",breed\n")),
         ("list.txt", lines("{}\t{}\n")),
         ("labels.csv", lines("{n},images\\{},{}\n", ",path,breed\n")),
         ("labels.csv", lines("{stem},/home/ann/photos/{},{}\n", "id,path,breed\n")),
