@@ -126,7 +126,7 @@ def _definitions(kind: type, name: str) -> Iterator[FunctionType]:
 
 def _own_functions(values: Iterable[Any]) -> Iterator[FunctionType]:
     for value in values:
-        function = value.fget if isinstance(value, property) else value
+        function: Any = value.fget if isinstance(value, property) else value
         if inspect.isroutine(function) or hasattr(type(function), "cache_info"):
             function = inspect.unwrap(function)
         if isinstance(function, FunctionType) and package_of(function) != "torch":

@@ -124,7 +124,7 @@ class Recorder(TorchFunctionMode):
         self._paused = False
         self._choice: nn.Module | None = None  # the first module that the running activation called
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
-        self._learnt = {id(weight): weight for weight in trainable or model.parameters()}
+        self._learnt: dict[int, Tensor] = {id(weight): weight for weight in trainable or model.parameters()}
         self._layers = []
         for path, module in model.named_modules():
             vars(module)["forward"] = partial(self._run_module, module, module.forward)

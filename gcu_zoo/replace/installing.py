@@ -64,7 +64,7 @@ def _install(model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn
     new, routes, untraced = activations[0], None, None
     if len(activations) > 1 or sharing.has_other_calls:
         routes = Routes(first.path, table, sharing.has_other_calls)
-        routes.watch(scope, sharing.layers)
+        routes.watch(scope, sharing.layers, is_function and scope is holder)
         if not is_function and (sharing.has_other_calls or sharing.has_unused_layers):
             untraced = old.untraced if hasattr(old, "untraced") else first.activation(model)  # type: ignore[union-attr]
         if len(activations) > 1 or not is_function:

@@ -9,7 +9,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial, wraps
 from types import FrameType
 from typing import Any
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from gcu_zoo.compat.torch_internals import child_table, is_compiler_loaded
 from gcu_zoo.errors import InputError
 from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, PerCall, function_name
-from gcu_zoo.replace.routes import OWN_MODULE, Chooser
+from gcu_zoo.replace.routes import OWN_MODULE, Chooser, Routes
 
 _FUNCTION_ROUTES = "_gcu_zoo_function_routes"  # on a module that calls functions: their routes, by child
 _ORIGIN = "_gcu_zoo_origin"  # on a subclass: the original class, and the wrapped methods
@@ -92,7 +92,8 @@ def subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
     def wrapped(name: str) -> Callable[..., Any]:
         @wraps(getattr(base, name))
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return run_rerouted(module, getattr(base, name), module, *args, **kwargs)
+            original = partial(getattr(base, name), module)
+            return _run_eagerly(module, original, name == "forward", args, kwargs)
 
         return method
 
@@ -122,23 +123,32 @@ def subclass(base: Any, methods: tuple[str, ...]) -> type[nn.Module]:
 
 
 def run_rerouted(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a method that is stored on the instance."""
+    return _run_eagerly(module, method, True, args, kwargs)
+
+
+def _run_eagerly(*arguments: Any) -> Any:
     """`calling_module` needs real Python frames, so torch.compile has to leave this module alone."""
     if is_compiler_loaded() and not _uncompiled_run:
         _uncompiled_run.append(torch.compiler.disable(_run))
-    return (_uncompiled_run[0] if _uncompiled_run else _run)(module, method, args, kwargs)
+    return (_uncompiled_run[0] if _uncompiled_run else _run)(*arguments)
 
 
 _uncompiled_run: list[Callable[..., Any]] = []  # made on first need, because it loads the compiler
 
 
-def _run(self: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _run(self: nn.Module, method: Callable[..., Any], is_forward: bool, args: Any, kwargs: Any) -> Any:
     """`calling_module` finds `self` here, whatever the method itself calls its module."""
-    with _Reroute(self) as mode:
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, fx.Proxy):
-                with mode.also_for_methods(value.tracer):
-                    return method(*args, **kwargs)
-        return method(*args, **kwargs)
+    own = vars(self).get(_FUNCTION_ROUTES, {}).values() if is_forward else ()
+    passes = [routes for routes in own if isinstance(routes, Routes) and routes.is_entered_by_forward]
+    proxies = [value for value in (*args, *kwargs.values()) if isinstance(value, fx.Proxy)]
+    for routes in passes:
+        routes.enter(self, args)
+    with _Reroute(self) as mode, mode.also_for_methods(proxies[0].tracer) if proxies else nullcontext():
+        output = method(*args, **kwargs)
+    for routes in passes:
+        routes.leave(self, args, output)
+    return output
 
 
 class _State(threading.local):

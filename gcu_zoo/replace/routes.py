@@ -56,14 +56,16 @@ class Routes:
     def __init__(self, name: str, table: Table, has_other_calls: bool) -> None:
         self.name, self.table, self.has_other_calls = name, table, has_other_calls
         self._position = _Position()
-        self._has_lost_a_layer = False
+        self.is_entered_by_forward = self._has_lost_a_layer = False
         # torch numbers hooks from 0 in each process, so a new hook could push out a pickled one's number.
         self._key = f"gcu_zoo {name}"
         self._feeders = {path: path.split(".") for path, targets in table.items() if path and targets}
 
-    def watch(self, scope: nn.Module, layers: Iterable[str]) -> None:
-        key = self._key
-        forward_pre_hooks(scope)[key], forward_hooks(scope)[key] = self._enter, self._leave
+    def watch(self, scope: nn.Module, layers: Iterable[str], is_rerouted: bool) -> None:
+        """A scope that calls the function itself needs no hooks: its rerouted `forward` begins each pass."""
+        key, self.is_entered_by_forward = self._key, is_rerouted
+        if not is_rerouted:
+            forward_pre_hooks(scope)[key], forward_hooks(scope)[key] = self.enter, self.leave
         for path in layers:
             forward_hooks(scope.get_submodule(path))[key] = partial(self._after_layer, path)
 
@@ -98,7 +100,7 @@ class Routes:
             raise self._error()
         return None
 
-    def _enter(self, scope: nn.Module, args: tuple[Any, ...]) -> None:
+    def enter(self, scope: nn.Module, args: tuple[Any, ...]) -> None:
         self._follow_graph(args[0] if args else None)
         self._move_to(START)
         for path, names in self._feeders.items():
@@ -110,7 +112,7 @@ class Routes:
             elif self._key not in forward_hooks(layer):  # It is new, as after `convert_sync_batchnorm`.
                 forward_hooks(layer)[self._key] = partial(self._after_layer, path)
 
-    def _leave(self, scope: nn.Module, args: Any, output: Any) -> None:
+    def leave(self, scope: nn.Module, args: Any, output: Any) -> None:
         self._follow_graph(output)
         self._check_count()
         self._move_to(None)

@@ -125,7 +125,7 @@ def _trace(model: nn.Module, inputs: Any, guessed: bool) -> Trace:
     for event in recorder.events:
         groups[event.path].append(event)
     shared = {path: sharing_of(model, recorder, events) for path, events in groups.items()}
-    by_first_event = {}
+    by_first_event: dict[Event, Call] = {}
     for path, events in groups.items():
         by_first_event |= _calls(events, shared[path])
     calls = Trace(by_first_event[event] for event in recorder.events if event in by_first_event)

@@ -207,6 +207,21 @@ def test_a_layer_that_only_some_inputs_reach_takes_no_activation_away(call):
     assert_close(model(X), model.b(gcu(model.a(X) + model.c(X))).relu())
 
 
+def test_calls_after_bare_weights_are_told_apart_in_order_or_refused():
+    class Bare(Layers):
+        def forward(self, x, turns=2):
+            for layer in (self.a, self.b, self.a)[:turns]:
+                x = F.relu(F.conv2d(x, layer.weight))
+            return x
+
+    replaced(model := Bare(), sites=1)
+    expected = gcu(F.conv2d(F.conv2d(X, model.a.weight).relu(), model.b.weight))
+    assert_close((model(X), model.forward(X)), (expected, expected))
+    for turns in 1, 3:
+        with pytest.raises(InputError, match="no telling which"):
+            model(X, turns)
+
+
 DERIVATIVES = {
     "jacrev": lambda net, x: vmap(jacrev(net))(x).squeeze(1),
     "jacfwd": lambda net, x: vmap(jacfwd(net))(x).squeeze(1),
