@@ -14,7 +14,7 @@ from gcu_zoo.activations.matched import Matched
 from gcu_zoo.convert.calibration import Sample
 from gcu_zoo.convert.closeness import Closeness, closeness, worst
 from gcu_zoo.convert.refit import refit
-from gcu_zoo.convert.site_fit import explained_variance, match_to_real_inputs
+from gcu_zoo.convert.site_fit import explained_variance, input_moments, match_to_real_inputs
 from gcu_zoo.replace.copies import light_copy, placement, private_randomness
 from gcu_zoo.replace.installing import installed_at
 from gcu_zoo.replace.isolation import isolated
@@ -127,12 +127,13 @@ def fit_to_original(
     """Match and refit `converted` in place. Both are working copies, and `calls` is the original's trace."""
     sites, fitting, held_out = matched_sites(converted, calls), sample.fitting, sample.held_out
     with private_randomness(placement(original)[0]):  # whatever the user's loader has drawn
-        match_to_real_inputs(original, calls, sites, fitting)
+        moments = input_moments(original, calls, sites, fitting)
+        match_to_real_inputs(original, calls, sites, moments, fitting)
         explained = explained_variance(original, calls, sites, held_out)
         matched = closeness(converted, original, held_out.in_pieces())
         # A rough refit first, so that the sites can be matched to the inputs that they will really get.
         refit(converted, original, islice(fitting, math.ceil(len(fitting) * _ROUGH_SHARE)))
-        match_to_real_inputs(original, calls, sites, fitting, converted)
+        match_to_real_inputs(original, calls, sites, moments, fitting, converted)
         refit(
             converted,
             original,

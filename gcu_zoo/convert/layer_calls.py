@@ -35,7 +35,8 @@ class LayerCall:
             return None
         call = cls(**dict(zip(names, args, strict=False)), **kwargs, transposed=function is torch.addmm)
         is_batch = call.input.ndim == call.weight.ndim if call.weight.ndim > 2 else call.input.ndim > 1
-        return call if is_batch and call.weight.ndim > 1 else None
+        has_plain_bias = call.bias is None or call.bias.shape[:-1].numel() == 1
+        return call if is_batch and has_plain_bias and call.weight.ndim > 1 else None
 
     @property
     def matrix(self) -> Tensor:
@@ -46,6 +47,15 @@ class LayerCall:
     @property
     def is_pointwise(self) -> bool:
         return self.weight.shape[2:].numel() == 1
+
+    @property
+    def offset(self) -> Tensor | float:
+        return 0.0 if self.bias is None else self.bias
+
+    def outputs_for(self, rows: Tensor) -> Tensor:
+        """What the layer gives for the rows of `inputs_at`."""
+        grouped = rows.unflatten(1, (self.groups, -1))
+        return torch.einsum("rgi,goi->rgo", grouped, self.matrix).flatten(1) + self.offset
 
     def add_to_matrix(self, change: Tensor) -> None:
         weight = self.weight.T if self.transposed else self.weight

@@ -45,7 +45,7 @@ def refit(converted: nn.Module, original: nn.Module, batches: Iterable[Any]) -> 
 class _Target:
     """A sample of what a layer gave in the original."""
 
-    shape: torch.Size
+    input_shape: torch.Size
     positions: Positions
     values: Tensor
     # A layer without a bias may have a batch norm behind it, whose mean then does a bias's work.
@@ -78,7 +78,7 @@ class _Observer(TorchFunctionMode):
             else:
                 picked = torch.arange(rows, device="cpu")
             positions = tuple(at.to(output.device) for at in torch.unravel_index(picked, table.shape[:-1]))
-            self._targets[name] = _Target(output.shape, positions, table[positions])
+            self._targets[name] = _Target(layer.input.shape, positions, table[positions])
             self._uses[name] += 1
             self._last = self._targets[name], output
         return output
@@ -94,24 +94,37 @@ class _Corrector(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        output = func(*args, **kwargs)
         layer = LayerCall.of(func, args, kwargs)
         name = self._names.get(id(layer.weight), "") if layer else ""
-        if not layer or not (target := self._targets.pop(name, None)) or target.shape != output.shape:
-            return output
-        values = layer.channels_last(output)[target.positions]
+        if (
+            not layer
+            or not (target := self._targets.pop(name, None))
+            or target.input_shape != layer.input.shape
+        ):
+            return func(*args, **kwargs)
+        regression = self._regressions.get(name)
+        rows = layer.inputs_at(target.positions) if _is_refitted_on_inputs(layer) else None
+        # Only the sampled positions need computing. But rounding would hide that a layer has no error yet.
+        if regression and rows is not None:
+            values = layer.outputs_for(rows)
+        else:
+            values = layer.channels_last(func(*args, **kwargs))[target.positions]
         error = target.values - values
         shift, sign = (layer.bias, 1) if id(layer.bias) in self._names else (None, 0)
         if shift is None and target.norm_mean:
             shift, sign = self._buffers[target.norm_mean[0]], -1
             error += shift - target.norm_mean[1]
-        if name not in self._regressions:
-            # Up to the first replaced site there is nothing to correct.
-            if not error.any() or min(layer.matrix.shape[1:]) > _MOST_FEATURES:
-                return output
-            self._regressions[name] = _Regression(layer, shift, sign)
-        self._regressions[name].step(layer, target.positions, values, error)
+        # Up to the first replaced site there is nothing to correct.
+        if not regression and error.any() and min(layer.matrix.shape[1:]) <= _MOST_FEATURES:
+            regression = self._regressions[name] = _Regression(layer, shift, sign)
+        if regression:
+            regression.step(layer, values - layer.offset if rows is None else rows, error)
         return func(*args, **kwargs)
+
+
+def _is_refitted_on_inputs(layer: LayerCall) -> bool:
+    most = _MOST_FEATURES if layer.is_pointwise else _MOST_PATCH_FEATURES if layer.groups == 1 else 0
+    return layer.matrix.shape[2] <= most
 
 
 class _Regression:
@@ -119,20 +132,15 @@ class _Regression:
 
     def __init__(self, layer: LayerCall, shift: Tensor | None, sign: int) -> None:
         groups, outputs, inputs = layer.matrix.shape
-        most = _MOST_FEATURES if layer.is_pointwise else _MOST_PATCH_FEATURES if groups == 1 else 0
-        self._on_inputs, self._shift, self._sign = inputs <= most, shift, sign
+        self._on_inputs, self._shift, self._sign = _is_refitted_on_inputs(layer), shift, sign
         features = inputs if self._on_inputs else outputs
         self._gram = layer.weight.new_zeros(groups, features, features)
         self._mean = layer.weight.new_zeros(groups, 1, features)
         self._rows = self._batches = 0
         self._averages = [(tensor, tensor.clone()) for tensor in (layer.weight, shift) if tensor is not None]
 
-    def step(self, layer: LayerCall, positions: Positions, values: Tensor, error: Tensor) -> None:
-        x = (
-            layer.inputs_at(positions)
-            if self._on_inputs
-            else values - (0 if layer.bias is None else layer.bias)
-        )
+    def step(self, layer: LayerCall, x: Tensor, error: Tensor) -> None:
+        """`x` has a row of features for each row of `error`: the layer's inputs, or its outputs."""
         x, error = (table.unflatten(1, (layer.groups, -1)).transpose(0, 1) for table in (x, error))
         rows, features = x.shape[1:]
         self._rows += rows

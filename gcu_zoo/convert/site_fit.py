@@ -22,10 +22,22 @@ _SENSITIVITY_SHARE = 0.75  # of a point's weight. The rest is how often the inpu
 _TAIL_SHARE, _TAIL_SPREAD = 0.0005, 2.0  # This keeps the fit sane a little beyond the inputs that were seen.
 
 
+@torch.no_grad()
+def input_moments(
+    original: nn.Module, calls: list[Call], sites: Mapping[Call, Matched], batches: StoredBatches
+) -> dict[Call, Moments]:
+    moments = {call: Moments() for call in sites}
+    twin = watched_copy(original, calls, sites, lambda call, x, _: moments[call].add(_table(x, call)))
+    for inputs in batches.in_pieces(_INPUTS_FOR_MOMENTS):
+        run_on(twin, inputs)
+    return moments
+
+
 def match_to_real_inputs(
     original: nn.Module,
     calls: list[Call],
     replacements: Mapping[Call, Matched],
+    moments: Mapping[Call, Moments],
     batches: StoredBatches,
     converted: nn.Module | None = None,
 ) -> None:
@@ -33,7 +45,8 @@ def match_to_real_inputs(
 
     With `converted`, which holds them, they are fitted on its inputs, which carry the earlier sites' errors.
     """
-    histograms = _histograms(original, calls, replacements, batches, converted)
+    histograms = {call: _Histogram(call, original, moments[call]) for call in replacements}
+    _fill(histograms, original, calls, replacements, batches, converted)
     grids = curve_grids(replacements)
     for call, histogram in histograms.items():
         replacements[call].matched_constants[:] = grids[call].fit(
@@ -98,19 +111,14 @@ class _Histogram:
         return weights, self._old(self.mean + self.std * POINTS[:, None]).T + offsets / weights
 
 
-def _histograms(
+def _fill(
+    histograms: Mapping[Call, _Histogram],
     original: nn.Module,
     calls: list[Call],
     watched: Mapping[Call, Matched],
     batches: StoredBatches,
     converted: nn.Module | None,
-) -> dict[Call, _Histogram]:
-    moments = {call: Moments() for call in watched}
-    twin = watched_copy(original, calls, watched, lambda call, x, _: moments[call].add(_table(x, call)))
-    with torch.no_grad():
-        for inputs in batches.in_pieces(_INPUTS_FOR_MOMENTS):
-            run_on(twin, inputs)
-    histograms = {call: _Histogram(call, original, moments[call]) for call in watched}
+) -> None:
     ours: dict[Call, list[Tensor]] = {}
 
     def add(call: Call, x: Tensor, y: Tensor) -> None:
@@ -129,7 +137,6 @@ def _histograms(
                 spreads = [float(x.detach().std(correction=0)) if len(outputs) > 1 else 1 for x in outputs]
                 directions = [torch.randn_like(x) / (s or 1) for x, s in zip(outputs, spreads, strict=True)]
                 torch.autograd.backward(outputs, directions)
-    return histograms
 
 
 @torch.no_grad()

@@ -288,5 +288,4 @@ def test_a_layer_is_the_matrix_product_that_the_refit_takes_it_for(function, sha
     layer = LayerCall.of(function, (x, weight), options)
     output = layer.channels_last(function(x, weight, **options))
     positions = torch.unravel_index(torch.arange(output.shape[:-1].numel()), output.shape[:-1])
-    rows = layer.inputs_at(positions).unflatten(1, (layer.groups, -1))
-    torch.testing.assert_close(torch.einsum("rgi,goi->rgo", rows, layer.matrix).flatten(1), output[positions])
+    torch.testing.assert_close(layer.outputs_for(layer.inputs_at(positions)), output[positions])
