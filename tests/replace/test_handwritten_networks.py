@@ -78,5 +78,6 @@ def test_it_trains_is_replaced_again_and_is_scored(cli):
     flags = "--trainer.max_epochs=1", "--trainer.limit_train_batches=1", "--trainer.precision=32"
     assert cli("fit", "--model.arch=tutorial", "--data.image_size=12", *flags, "--run_dir=run").code == 0
     with pytest.warns(UserWarning, match="lose their accuracy"):
-        assert cli("fit", "--model.weights=run", "--model.conv_activation=mish", *flags).code == 0
+        plain = "--model.conv_activation=mish", "--model.match=false"
+        assert cli("fit", "--model.weights=run", *plain, *flags).code == 0
     assert cli("verify", "run").code == 0
