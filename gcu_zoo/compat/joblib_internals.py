@@ -41,12 +41,12 @@ def _dask_backend() -> Any:
 
 @contextmanager
 def staying_on_the_cluster() -> Iterator[None]:
-    """joblib runs tasks in the caller when Dask has one core, as while a crashed worker restarts."""
+    """Count Dask's cores once. While its workers restart, joblib would run tasks in the caller, or fail."""
     if (backend := _dask_backend()) is None:
         yield
         return
-    cores = backend.effective_n_jobs
-    backend.effective_n_jobs = lambda n_jobs: max(2, cores(n_jobs))
+    cores = max(2, backend.effective_n_jobs(-1))
+    backend.effective_n_jobs = lambda n_jobs: cores
     try:
         yield
     finally:

@@ -216,7 +216,7 @@ class Fingerprint:
             # A library's function counts by its name, unless it was made around something of the user's.
             if "<locals>" not in function.__qualname__ and not _is_own(function):
                 return _library_name(function)
-            if namespace.get("__name__", "").startswith("torch._dynamo"):  # from torch.compile
+            if "get_compiler_config" in vars(function):  # from torch.compile
                 return (vars(function).get("__wrapped__"),)
             return code.co_name, *(
                 self._variable(self._label, cell, "cell_contents") for cell in cells.values()

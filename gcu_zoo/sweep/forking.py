@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from gcu_zoo.runs.same_start import set_environment
@@ -26,12 +27,14 @@ class ForkedFit:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         process = self._process = context.Process(target=_fit, args=(arguments, dict(environment), log_file))
-        own = dict(os.environ)
-        try:
-            set_environment({**environment, **_ASK_THE_DRIVER})  # The first trial starts the server.
+        # The first trial starts the server, which inherits the environment and where errors are printed.
+        with ExitStack() as undo, log_file.open("ab") as log:
+            undo.callback(set_environment, dict(os.environ))
+            set_environment({**environment, **_ASK_THE_DRIVER})
+            undo.callback(os.close, terminal := os.dup(2))
+            undo.callback(os.dup2, terminal, 2)
+            os.dup2(log.fileno(), 2)
             process.start()
-        finally:
-            set_environment(own)
         self.pid = process.pid or 0
         self.wait, self.terminate, self.kill = process.join, process.terminate, process.kill
 
