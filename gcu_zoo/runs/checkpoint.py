@@ -25,15 +25,14 @@ class Progress(TypedDict):
 
 
 class About(TypedDict):
+    """It also has each `data.*` key of the framing that isn't the usual one."""
+
     format: int
     config: dict[str, Any]  # all of it from `fit`; from a user's own Trainer, only `model` and `data`
     classes: list[str]
     image_size: int | None
-    resize: NotRequired[str]  # absent, it is crop
-    pixel_range: NotRequired[list[float] | None]
-    crop_pct: NotRequired[float | None]
-    interpolation: NotRequired[str]  # absent, it is bicubic
     base_model: NotRequired[dict[str, Any]]  # the `name` and `license` of the timm weights that it began with
+    started_from: NotRequired[dict[str, Any]]  # the `name` and `license` of model.weights
     mean: list[float]
     std: list[float]
     epoch: int  # the last one that was trained, from 0
