@@ -195,6 +195,26 @@ def test_the_result_says_what_range_it_holds_for_and_a_limit_can_be_raised():
     assert conversion.input_ranges == {"input": (-1, 2)} and "range: input from -1 to 2" in str(conversion)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.step, self.head = nn.Linear(4, 16), nn.Linear(16, 16), nn.Linear(16, 3)
+
+    def forward(self, x):
+        state = x.new_zeros(len(x), 16)
+        for vector in x.unbind(1):
+            state = F.relu(self.embed(vector) + self.step(state))
+        return self.head(state)
+
+
+def test_a_recurrent_loop_converts_on_mixed_lengths_and_runs_at_others():
+    torch.manual_seed(0)
+    model = Recurrent()
+    original = copy.deepcopy(model)
+    assert len(convert_activations(model, "gcu", [torch.randn(150, steps, 4) for steps in (4, 6)]).sites) == 1
+    assert all(error(model, original, torch.randn(200, steps, 4)) < 0.05 for steps in (3, 20))
+
+
 class Noisy(Vectors):
     def forward(self, x):
         return super().forward(x + 3 * torch.randn_like(x))
