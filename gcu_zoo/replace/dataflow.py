@@ -249,9 +249,7 @@ class Recorder(TorchFunctionMode):
             module, runs = self._choice, self._paths[id(self._choice)]
             behaviour = self._behaviour(module, x) or behaviour
         node, overwritten = self._add(ACTIVATION, [x]) or Node(ACTIVATION), None
-        node.label = (
-            recognise.REPLACED if recognise.is_replacement(module) else recognise.activation_label(module)
-        )
+        node.label = recognise.activation_label(module)
         if source:
             node.channel_stride = y.stride(axis) if axis and y.shape == x.shape else None
             self._assign(y, node)

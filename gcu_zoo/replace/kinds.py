@@ -1,10 +1,8 @@
 """Which activation calls are sites, and of which kind, by where their values come from and go."""
 
 from gcu_zoo.replace.dataflow import ACTIVATION, Event, Node
-from gcu_zoo.replace.recognise import REPLACED
 
 KINDS = ("conv", "gate", "dense")
-_GATES = {"sigmoid", "hardsigmoid"}
 
 
 def sets_scale(node: Node) -> bool:
@@ -53,7 +51,7 @@ def _is_a_layers_own_wave(node: Node) -> bool:
 
 
 def _is_mixed_with_its_like(node: Node) -> bool:
-    """Whether a tanh is multiplied only by other tanhs on its way to a layer, as in the "modified MLP".
+    """Whether a tanh or sine is multiplied only by its like on its way to a layer, as in the "modified MLP".
 
     There is then no other value that it could be the gate of, as there is in an LSTM.
     """
@@ -66,7 +64,7 @@ def _is_mixed_with_its_like(node: Node) -> bool:
         if sets_scale(before) or not before.parents
     }
     return (
-        node.label not in _GATES
+        node.label in ("tanh", "sin", "cos")
         and any(map(_has_weights, users))
-        and all(factor.label in (node.label, REPLACED) for factor in factors)
+        and all(factor.label == node.label for factor in factors)
     )

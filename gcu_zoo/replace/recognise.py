@@ -11,8 +11,6 @@ from gcu_zoo.replace.copies import light_copy
 NAME_MARK = "_gcu_zoo_activation"  # on the modules that a replacement made: the name they were made from
 ARGUMENTS_MARK = "_gcu_zoo_activation_args"  # and their arguments
 
-REPLACED = "<replaced>"  # in a trace, the label of whatever a replacement put in
-
 PLAIN_FUNCTIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"),
     *("gelu", "silu", "mish", "hardswish", "hardtanh"),

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from safetensors import SafetensorError
 from torch import nn
 
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.norm_scale import APPLIED_MARK
 from gcu_zoo.replace.recognise import ARGUMENTS_MARK, NAME_MARK, activation_label
 
 CONFIG_KEY = "gcu_zoo"
@@ -50,11 +50,8 @@ def save_with_record(
     way_back = _way_back(next(iter(replacements.values())))
     warnings.warn(way_back, stacklevel=2)
     unrestored = vars(model.config).get(CONFIG_KEY)
-    scales = {path: vars(module).get(APPLIED_MARK) for path, module in _modules_by_path(model).items()}
-    vars(model.config)[CONFIG_KEY] = {
-        "activations": {path: _entry(module) for path, module in replacements.items()},
-        "norm_scales": {path: factor for path, factor in scales.items() if factor},
-    }
+    entries = {path: _entry(module) for path, module in replacements.items()}
+    vars(model.config)[CONFIG_KEY] = {"activations": entries}
     try:
         result = save()
     finally:
@@ -81,20 +78,18 @@ class SavedActivations:
     """The records that a model was loaded with. Made before a replacement, so that a bad one stops it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._records: dict[int, tuple[Any, dict[str, Any], dict[str, float]]] = {}
+        self._records: dict[int, tuple[Any, dict[str, Any]]] = {}
         for part in transformers_models(model):  # An inner model may share the outer one's config.
             if (record := vars(part.config).get(CONFIG_KEY)) and id(part.config) not in self._records:
-                self._records[id(part.config)] = part, *_read(record)
+                self._records[id(part.config)] = part, _read(record)
 
     def __bool__(self) -> bool:
         return bool(self._records)
 
     def restore(self) -> None:
         """Give the activations that are as they were saved their constants and parameters."""
-        for part, entries, scales in self._records.values():
+        for part, entries in self._records.values():
             record, modules = vars(part.config)[CONFIG_KEY], _modules_by_path(part)
-            for path in scales.keys() & modules.keys():
-                vars(modules[path]).setdefault(APPLIED_MARK, scales[path])
             for path, module in _replacements(part):
                 description, state = entries.get(path, (None, {}))
                 if description == _describe(module) and _shapes(state) == _shapes(module.state_dict()):
@@ -147,22 +142,12 @@ def _entry(module: nn.Module) -> dict[str, str]:
     return entry
 
 
-def _read(record: Any) -> tuple[dict[str, Any], dict[str, float]]:
+def _read(record: Any) -> dict[str, Any]:
     def state(text: str | None) -> dict[str, Any]:
         return safetensors.torch.load(zlib.decompress(base64.b64decode(text))) if text else {}
 
     try:
         entries = record["activations"].items()
-        return (
-            {path: (entry["activation"], state(entry.get("state"))) for path, entry in entries},
-            {path: float(factor) for path, factor in record["norm_scales"].items()},
-        )
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        zlib.error,
-        safetensors.SafetensorError,
-    ) as error:
+        return {path: (entry["activation"], state(entry.get("state"))) for path, entry in entries}
+    except (KeyError, TypeError, ValueError, AttributeError, zlib.error, SafetensorError) as error:
         raise InputError(f"the entry {CONFIG_KEY!r} of the model's config is damaged: {error!r}") from error

@@ -227,6 +227,7 @@ def test_every_tanh_of_a_modified_mlp_is_a_site(mix):
         (lambda m, x: (z := m.a(x)) + z.sin() ** 2, False),
         (lambda m, x: (z := m.a(x)) * z.tanh(), False),
         (lambda m, x: m.a(x).sigmoid() * m.b(x).tanh(), False),
+        (lambda m, x: m.a(x).sigmoid() * m.b(x).sigmoid(), False),
     ],
 )
 @pytest.mark.filterwarnings("ignore:these activations were never called")
