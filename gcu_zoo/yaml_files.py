@@ -10,9 +10,10 @@ import yaml
 
 from gcu_zoo.errors import InputError
 
-# The one bound. It holds with every alias written out, since a few nested ones can stand for billions.
+# The bound holds with every alias written out, since a few nested ones can stand for billions.
 MAX_SIZE = 1_000_000
 _SIZE_OF_A_VALUE = 10  # beside its text, because many tiny values take long to read
+MAX_DEPTH = 32  # The libraries that get a config recurse through it.
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -88,10 +89,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def _load(content: str | bytes, name: object) -> Any:
     try:
-        return yaml.load(content, _Loader)
+        return _shallow(yaml.load(content, _Loader), MAX_DEPTH)
     except RecursionError as error:
-        raise InvalidYAML(f"{name} is nested too deeply.") from error
+        raise InvalidYAML(f"{name} is nested over {MAX_DEPTH} levels deep.") from error
     # PyYAML lets the others through for a value that doesn't fit its tag, such as `!!int x`.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         problem = " ".join(re.sub(r'in "<\w+ string>", ', "at ", str(error)).split())
         raise InvalidYAML(f"{name} is not valid YAML: {problem}") from error
+
+
+def _shallow(value: Any, levels: int) -> Any:
+    if levels < 0:
+        raise RecursionError
+    for part in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    ):
+        _shallow(part, levels - 1)
+    return value

@@ -13,8 +13,8 @@ UNUSABLE = {
     "aliases": (aliases(9, 9), "too large"),
     "merges": (aliases(9, 9, "{k: 1}", "{{<<: [{}]}}"), "too large"),
     "long text": (aliases(2, 40, "x" * 1000), "too large"),
-    "brackets": ("a: " + "[" * 1000 + "]" * 1000, "nested too deeply"),
-    "a chain of aliases": (aliases(1000, 1), "too large"),
+    "brackets": ("a: " + "[" * 1000 + "]" * 1000, "over 32 levels"),
+    "a chain of aliases": (aliases(100, 1), "over 32 levels"),
     "a loop": ("a: &a [*a]", "too large"),
     "a list as a key": ("[a]: 1", "a key is a list"),
     "a wrong tag": ("a: !!int x", "not valid YAML"),
@@ -35,15 +35,6 @@ def test_a_file_past_a_limit_is_refused(cli, tmp_path, command, case):
 def test_a_flag_that_is_no_yaml_is_refused(cli, command, value):
     outcome = cli(*command, value)
     assert outcome.code == 2 and "arch_args" in outcome.err
-
-
-@pytest.mark.parametrize("depth", [100, 200, 280, 400])
-@pytest.mark.parametrize("command", [["fit", "--config"], ["sweep", "--out=out"]], ids=["config", "sweep"])
-def test_no_depth_ends_in_a_traceback(cli, tmp_path, command, depth):
-    nested = "{a: " * depth + "1" + "}" * depth
-    sweep = f"method: grid\nparameters: {{model.arch_args: {{values: [{nested}]}}}}"
-    (tmp_path / "deep.yaml").write_text(f"model: {{arch_args: {nested}}}" if "fit" in command else sweep)
-    assert cli(*command, "deep.yaml").code == 2
 
 
 def test_the_limit_is_where_it_is_said_to_be():

@@ -1,10 +1,12 @@
 """`model.ema`, and the recipe with every part on."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
+from PIL import Image
 from tiny_runs import TINY, checkpoint_of, printed, result_of, rows_of, same_weights
 
 from gcu_zoo import Classifier, ImageData, load_pretrained
@@ -107,6 +109,8 @@ def test_two_processes_train_as_one_and_resume_exactly(cli, cli_process, tmp_pat
     one, two = (checkpoint_of(tmp_path / name) for name in ("one", "two"))
     torch.testing.assert_close(one["state_dict"], two["state_dict"])
     torch.testing.assert_close(one["gcu_zoo"]["ema"], two["gcu_zoo"]["ema"])
+    sheets = [np.array(Image.open(tmp_path / name / "mistakes.png")) for name in ("one", "two")]
+    assert (sheets[0] != sheets[1]).mean() < 0.001  # A percentage may round the other way.
 
 
 def test_a_decay_of_one_is_refused(cli):

@@ -55,9 +55,10 @@ class Mistakes(Callback):
 
     def sheet(self, trainer: Trainer, data: ImageData, split: str) -> Image.Image | None:
         """Every rank must call it. Rank 0 gets the sheet, if the split has labels."""
-        if not (noted := self._batches.get("val" if data.val_is_test else split)):
+        evaluated = split if split in self._batches else "val"  # `val` may be the test split
+        if not (noted := self._batches.get(evaluated)):
             return None
-        loader = data.test_dataloader() if split == "test" and not data.val_is_test else data.val_dataloader()
+        loader = data.test_dataloader() if evaluated == "test" else data.val_dataloader()
         log_odds, labels, answers = (torch.cat(column).tolist() for column in zip(*noted, strict=True))
         indices = loader.indices[trainer.global_rank :: trainer.world_size].tolist()
         rows = map(Mistake, log_odds, indices, labels, answers)
