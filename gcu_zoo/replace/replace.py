@@ -125,6 +125,7 @@ def carry_out(
     *,
     pretrained: bool = False,
     measure_scale: bool = True,
+    may_rescale_trained: bool = False,
     example_inputs: Any = None,
 ) -> list[Site]:
     """Carry out a request. All that can fail comes before the first change to the model."""
@@ -138,7 +139,7 @@ def carry_out(
             scale_norm(network.get_submodule(norm), request.norm_scale, site.old, site.new)
 
     trained = bool(saved) or pretrained or is_trained(model)
-    if trained and is_auto:
+    if trained and is_auto and not may_rescale_trained:
         _refuse_to_rescale(model, scalings)
     if trained and replacements and not saved:
         warnings.warn(

@@ -78,7 +78,7 @@ def _build_model(run: RunDescription, data: ImageData) -> Classifier:
     if run.config["ckpt_path"] and arguments["weights"] not in (None, trained.get("weights")):
         raise InputError("--ckpt_path and model.weights both name weights. Give only one of them.")
     classes = _kept_classes(checkpoint.about["classes"], data)
-    arguments = arguments | {"pretrained": False, "weights": None}
+    arguments = arguments | {"pretrained": False, "weights": None, "norm_scale": 1.0}  # It has the weights.
     model = Classifier(**arguments, classes=classes, image_size=data.image_size)
     if activation_choice(arguments)["match"] != activation_choice(trained)["match"]:
         raise InputError("model.match differs from this checkpoint's: use it as --model.weights.")

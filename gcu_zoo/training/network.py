@@ -70,13 +70,14 @@ def fastest_memory_format(
     for memory_format in torch.channels_last, torch.contiguous_format:
         twin.to(memory_format=memory_format)
         try:
+            # A single image has the strides of both formats, so it would pass in either.
             with torch.no_grad(), torch.random.fork_rng([]):
-                logits = twin(torch.zeros(1, 3, side, side).contiguous(memory_format=memory_format))
+                logits = twin(torch.zeros(2, 3, side, side).contiguous(memory_format=memory_format))
         except RuntimeError:
             continue
-        if (shape := getattr(logits, "shape", type(logits).__name__)) != (1, num_classes):
+        if (shape := getattr(logits, "shape", type(logits).__name__)) != (2, num_classes):
             raise InputError(
-                f"the network must give a logit for each of {num_classes} classes; it gave {shape}."
+                f"the network must give a logit for each of {num_classes} classes; 2 images gave {shape}."
             )
         return memory_format
     return torch.contiguous_format

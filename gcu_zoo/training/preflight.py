@@ -63,6 +63,7 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
             callback.capture(model, data.sample_batch("val", 1)[0])
     parameters = sum(parameter.numel() for parameter in model.network.parameters())
     plan = plan_run(run, run_setting(run, built), has_batch_norm(model.network), parameters)
+    data.check_framing(plan.is_new)
     if plan.is_new:
         require_backbone_epochs(model.hparams["freeze_epochs"], _planned_epochs(built))
     # It adds an epoch for batch norm that would count as trained, and resumes with other rates.

@@ -102,10 +102,15 @@ def _trained_activations(config: ModelConfig) -> ModelConfig | None:
 
 
 def _plain_start(config: ModelConfig) -> Start:
+    if not (config["weights"] or config["pretrained"]):
+        network = create_network(config, norm_scale=config["norm_scale"])
+        return Start(network, *input_normalisation(network), {})
     if not config["weights"]:
-        network = create_network(config, norm_scale=config["norm_scale"], pretrained=config["pretrained"])
-        base_model = BaseModel.of(model_name(config["arch"])) if config["pretrained"] else None
-        return Start(network, *input_normalisation(network), _origin(base_model))
+        network = create_network({**config, **UNTOUCHED}, pretrained=True)
+        _swap_activations(network, config, config["image_size"])
+        return Start(
+            network, *input_normalisation(network), _origin(BaseModel.of(model_name(config["arch"])))
+        )
     weights = starting_weights(config["weights"])
     if (arch := model_name(config["arch"])) != weights.model_args["arch"]:
         raise InputError(f"model.weights holds a {weights.model_args['arch']}, and model.arch is {arch}.")
@@ -149,11 +154,16 @@ def _after_replacement(weights: Weights, config: ModelConfig) -> dict[str, Tenso
     own = {**weights.model_args, "num_classes": len(weights.classes), "image_size": weights.image_size}
     trained = create_network(own)
     trained.load_state_dict(weights.state_dict)
-    choice = activation_choice(config)
-    if repr(trained) != repr(create_network(own | choice)):  # `relu` for `native` may be the same network
+    if repr(trained) != repr(create_network(own | activation_choice(config))):  # `relu` may be `native`
         warn_of_other_activations()
+    with warnings.catch_warnings(action="ignore"):
+        _swap_activations(trained, config, weights.image_size)
+    return trained.state_dict()
+
+
+def _swap_activations(trained: nn.Module, config: ModelConfig, image_size: int | None) -> None:
+    """Without converting. To turn `model.match` off is to ask for `norm_scale` on trained weights."""
+    choice = activation_choice(config)
     activations = {"conv": choice["conv_activation"], "dense": choice["dense_activation"]}
     request = Request.parse(activations, choice["activation_args"], choice["sites"], config["norm_scale"])
-    with warnings.catch_warnings(action="ignore"):
-        replace_at_native_size(trained, request, weights.image_size)
-    return trained.state_dict()
+    replace_at_native_size(trained, request, image_size, pretrained=True, may_rescale_trained=True)

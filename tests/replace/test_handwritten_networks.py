@@ -80,4 +80,5 @@ def test_it_trains_is_replaced_again_and_is_scored(cli):
     with pytest.warns(UserWarning, match="lose their accuracy"):
         plain = "--model.conv_activation=mish", "--model.match=false"
         assert cli("fit", "--model.weights=run", *plain, *flags).code == 0
+    assert cli("fit", "--model.weights=run", "--model.conv_activation=gcu", *flags).code == 0
     assert cli("verify", "run").code == 0

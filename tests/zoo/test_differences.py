@@ -14,7 +14,7 @@ from image_folders import picture, write_classes
 from safetensors.torch import load_file
 from tiny_base import BASE, serve_base
 
-from gcu_zoo import InputError, create_model, fit, load_pretrained, publish
+from gcu_zoo import Classifier, InputError, create_model, fit, load_pretrained, publish
 from gcu_zoo.models.timm_models import pretrained_classes
 from gcu_zoo.shipped_configs import shipped_configs
 from gcu_zoo.zoo import Weights, loading, read_weights
@@ -43,7 +43,7 @@ def base(hub):
 
 @pytest.fixture
 def photos(tmp_path):
-    return write_classes(tmp_path / "photos", 6, IDS, size=(80, 60))
+    return write_classes(tmp_path / "photos", 12, IDS, size=(80, 60))
 
 
 @pytest.fixture
@@ -177,11 +177,11 @@ def test_it_is_scored_beside_its_original_on_photos_named_by_wordnet_id(cli, hub
     assert "not compared" in cli("verify", "first", "--data.root", photos).out
     assert "WordNet id" in cli("publish", "other", "--to=out", "--rescore").err
 
-    for file in [*(photos / IDS[0]).iterdir()][:3]:
+    for file in [*(photos / IDS[0]).iterdir()][:6]:
         file.unlink()
     rescore = "--differences", "--rescore", "--data.root", photos, "--data.crop_pct=0.9"
     assert cli("publish", "other", "--to=out", *rescore).code == 0
-    wanted = {"accuracy": 0.2, "original_accuracy": 0.4, "agreement": 0, "samples": 15, "scored_as": "int8"}
+    wanted = {"accuracy": 0.2, "original_accuracy": 0.4, "agreement": 0, "samples": 30, "scored_as": "int8"}
     assert config_of("out")["metrics"].items() >= wanted.items()
     assert load_pretrained("out").preprocess.crop_pct == 0.9
     assert "| 20.00% | 40.00% | 0.00% |" in Path("out/README.md").read_text()
@@ -215,7 +215,7 @@ def test_verify_and_list_skip_shipped_models_for_other_data(cli, converted, phot
     shutil.rmtree(constants.HF_HUB_CACHE)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert verdicts() == {"tiny.in1k": True, "tiny.digits": False}
-    assert "%) top-1 on 18 scoring photos" in cli("list", "weights").out
+    assert "%) top-1 on 36 scoring photos" in cli("list", "weights").out
 
 
 def test_a_distillation_ships_with_its_originals_classes_crop_and_licence(base, cli, photos):
@@ -249,3 +249,11 @@ def test_a_shipped_distillation_config_trains(base, cli, photos, name):
 
 def test_a_conversion_keeps_its_originals_crop(converted):
     assert load_pretrained(converted).preprocess.crop_pct == 0.95
+
+
+def test_timms_weights_are_matched_unless_that_is_turned_off(base):
+    matched = Classifier(BASE, pretrained=True, conv_activation="gcu", sites="0")
+    assert matched.hparams["match"] and torch.equal(matched.network.bn1.weight, base["bn1.weight"])
+    with pytest.warns(UserWarning, match="destroys their accuracy"):
+        plain = Classifier(BASE, pretrained=True, conv_activation="gcu", sites="0", match=False)
+    torch.testing.assert_close(plain.network.bn1.weight, 0.3 * base["bn1.weight"])
