@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from image_folders import write_classes
@@ -29,6 +31,19 @@ def test_long_images_are_cropped_only_on_request(tmp_path):
         set_up(long, resize=resize)
     with pytest.warns(UserWarning, match="drops 75%"):
         ImageData("folder", str(long), num_workers=0).setup("test")
+
+
+@pytest.mark.slow
+def test_only_a_new_run_is_refused(cli, tmp_path):
+    write_classes(tmp_path / "long", 5, size=(16, 64))
+    (tmp_path / "run.yaml").write_text("data: {dataset: folder, root: long, num_workers: 0}")
+    fit = "fit", "--config=run.yaml", "--run_dir=run", "--resume=true", "--model.schedule=constant"
+    assert "data.resize" in cli(*fit).err and not (tmp_path / "run").exists()
+    assert cli(*fit, "--data.resize=crop", "--trainer.max_epochs=1").code == 0
+    with pytest.warns(UserWarning, match="drops 75%"):
+        assert cli(*fit, "--trainer.max_epochs=2").code == 0
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert result["epochs"] == 2 and any("drops 75%" in text for text in result["warnings"])
 
 
 @pytest.mark.parametrize("top", [255, 1023, 4095])
