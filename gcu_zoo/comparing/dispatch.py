@@ -91,7 +91,10 @@ class Dispatcher:
             yield from self._in_a_new_process(trials)
             return
         if is_elsewhere:
-            calls = (delayed(run_packed)(str(trial.folder), packed(worker, [trial])) for trial in trials)
+            calls = (
+                delayed(run_packed)(str(trial.folder), packed(worker, [trial]), worker.caller, is_cluster)
+                for trial in trials
+            )
         else:
             calls = (delayed(worker)(trial) for trial in trials)
         if not joblib_internals.returns_results_as_they_come():
@@ -110,7 +113,7 @@ class Dispatcher:
         try:
             for trial in trials:
                 returned = process.submit(
-                    run_packed, str(trial.folder), packed(self._rescued, [trial])
+                    run_packed, str(trial.folder), packed(self._rescued, [trial]), self.worker.caller
                 ).result()
                 yield returned
                 if not returned.has_run:

@@ -55,9 +55,7 @@ class Worker:
 
     def __call__(self, planned: PlannedTrial) -> Returned:
         if self.is_broken():
-            if self.is_on_a_cluster and os.getpid() != self.caller:
-                os._exit(1)  # The cluster starts another worker, and runs the trial again.
-            return Returned(planned.folder, has_run=False)
+            return _not_run(planned.folder, self.caller, self.is_on_a_cluster)
         os.environ.update(self.environment)
         set_torch_settings(self.torch_settings)
         # A worker may have served an earlier call, whose entries `register_activation` would not overwrite.
@@ -128,7 +126,9 @@ def packed(worker: Worker | PackedWorker, trials: Sequence[PlannedTrial]) -> byt
         ) from error
 
 
-def run_packed(folder: str, content: bytes) -> Returned:
+def run_packed(folder: str, content: bytes, caller: int, is_on_a_cluster: bool = False) -> Returned:
+    if cuda_is_broken():  # Unpickling a tensor that lies on the GPU would fail too.
+        return _not_run(Path(folder), caller, is_on_a_cluster)
     try:
         worker, (trial,) = cloudpickle.loads(content)
     except Exception as error:
@@ -137,6 +137,12 @@ def run_packed(folder: str, content: bytes) -> Returned:
             "Workers need every module that train imports."
         ) from error
     return worker(trial)
+
+
+def _not_run(folder: Path, caller: int, is_on_a_cluster: bool) -> Returned:
+    if is_on_a_cluster and os.getpid() != caller:
+        os._exit(1)  # The cluster starts another worker, and runs the trial again.
+    return Returned(folder, has_run=False)
 
 
 def _sent_back(scratch: Path, folder: Path) -> Returned:
