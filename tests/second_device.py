@@ -49,6 +49,10 @@ class _Remote(torch.Tensor):
     def __tensor_unflatten__(inner, *_):
         return _Remote(inner["local"])
 
+    def __getitem__(self, index):
+        """torch would copy a list to the device without passing through the dispatcher."""
+        return super().__getitem__(torch.tensor(index, device="cpu") if isinstance(index, list) else index)
+
     def __repr__(self):
         return f"{self.local} on {NAME}"
 
