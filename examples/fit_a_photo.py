@@ -1,7 +1,7 @@
-"""Fit a photo with a coordinate network, and compare ReLU, sine and GCU, each at its own best rate.
+"""Fit a photo with a coordinate network: which activation is best, when each is tuned alike?
 
-The network maps a pixel's position to its colour. It trains on 70% of the pixels. The rate is chosen on
-another 15%, and the verdict goes by the PSNR on the last 15%.
+The network maps a pixel's position to its colour. It trains on 70% of the pixels. Its rate and the scales of
+its start are chosen on another 15%, and the verdict goes by the PSNR on the last 15%.
 """
 
 import argparse
@@ -15,8 +15,8 @@ import gcu_zoo
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", default="runs/photo")
 parser.add_argument("--steps", type=int, default=600)
-parser.add_argument("--seeds", type=int, default=5)
-parser.add_argument("--rates", type=float, nargs="+", default=[0.001, 0.003, 0.01, 0.03, 0.1])
+parser.add_argument("--tries", type=int, default=32)
+parser.add_argument("--max_seeds", type=int, default=30)
 parser.add_argument("--jobs", type=int, default=1)
 
 
@@ -34,8 +34,6 @@ def network(activation, width=64):
     layers = []
     for inputs in 2, width, width:
         layers += [nn.Linear(inputs, width), gcu_zoo.create_activation(activation)]
-    with torch.no_grad():
-        layers[0].weight *= 10  # A first layer with small weights can only draw smooth pictures.
     return nn.Sequential(*layers, nn.Linear(width, 3))
 
 
@@ -46,10 +44,12 @@ def psnr(model, positions, colours):
 
 def train(trial):
     (positions, colours), validation, test = pixels()
-    model, steps = network(trial.activation), trial.params["steps"]
-    optimizer = torch.optim.Adam(model.parameters(), trial.params["lr"])
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for step in range(1, steps + 1):
+    model, params = network(trial.activation), trial.params
+    # The first layer's scale sets the frequencies that the network starts with.
+    gcu_zoo.calibrate_init(model, positions, scale=params["scale"], first_scale=params["first_scale"])
+    optimizer = torch.optim.Adam(model.parameters(), params["lr"], fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, params["steps"])
+    for step in range(1, params["steps"] + 1):
         batch = torch.randint(len(positions), (512,))
         optimizer.zero_grad()
         nn.functional.mse_loss(model(positions[batch]), colours[batch]).backward()
@@ -68,13 +68,17 @@ if __name__ == "__main__":
     args = parser.parse_args()
     report = gcu_zoo.compare(
         train,
-        ["relu", "sin", "gcu"],
-        out=f"{args.out}/{args.steps}_steps",
+        ["relu", "tanh", "sin", "gcu", "monotone_gcu"],
+        out=args.out,
         metric="psnr",
-        grid={"lr": args.rates, "steps": args.steps},
         select="val_psnr",
+        tune={"lr": (1e-4, 1e-1), "first_scale": (1, 100), "scale": (0.1, 3)},
+        tries=args.tries,
+        seeds="auto",
+        max_seeds=args.max_seeds,
+        detect=0.3,
         baseline=["relu", "sin"],
-        seeds=args.seeds,
+        grid={"steps": args.steps},
         jobs=args.jobs,
     )
-    print(f"\n{report}\n\nTables and plots: {report.path}")
+    print(f"\n{report}\n\nOne page to share: {report.page}")

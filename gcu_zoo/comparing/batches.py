@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 from shlex import quote
@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from gcu_zoo.comparing.dispatch import Dispatcher
-from gcu_zoo.comparing.grid import plan_trials
+from gcu_zoo.comparing.grid import Cell, Point, plan_trials
 from gcu_zoo.comparing.trial import Trial
 from gcu_zoo.comparing.worker import own_entries, worker_for
 from gcu_zoo.errors import InputError
@@ -21,8 +21,6 @@ from gcu_zoo.runs.folder import WANDB_FOLDER
 from gcu_zoo.runs.reading import UNSEEN, first_change
 from gcu_zoo.runs.same_start import collecting, torch_settings
 from gcu_zoo.runs.stored import Run, find_runs
-
-Points = Sequence[Mapping[str, Any]]
 
 
 class Batches:
@@ -44,7 +42,7 @@ class Batches:
 
     @contextmanager
     def open(
-        self, train: Callable[[Trial], Any], points: Points, jobs: int, version: str | None
+        self, train: Callable[[Trial], Any], points: Sequence[Point], jobs: int, version: str | None
     ) -> Iterator[None]:
         """Hold the folder, and settle which of its trials stand. `points` are those of the grid."""
         given = Fingerprint(self.activations, points, quick=True)
@@ -57,43 +55,40 @@ class Batches:
                 "stopped. Make it inside train."
             )
         with collecting(found, self.record.name), _claimed(self.root):
-            self._settle(roots, given.unknown, version)
+            earlier = ComparisonRecord.read(self.root) or ComparisonRecord("")
+            self._settle(earlier, roots, given.unknown, version)
+            # Where the number of seeds once depended on the figures, a plain t-test is no longer valid.
+            self.record.anytime |= earlier.anytime and earlier.task == self.record.task
             with worker_for(train, self.needed, self.root) as worker:
                 self._dispatcher = Dispatcher(worker, jobs, found.has_cuda_tensors)
-                yield
+                with closing(self._dispatcher):
+                    yield
         if any(self.root.glob(f"*/{WANDB_FOLDER}/offline-run-*")):
             runs = f"{quote(str(self.root))}/*/{WANDB_FOLDER}/offline-run-*"
             print(f"W&B logged offline. To upload: wandb sync {runs}")
 
-    def run(self, points: Points, seeds: Sequence[int], labels: Sequence[str] | None = None) -> list[Run]:
-        """Run the trials that the folder lacks, of all the activations or of some.
-
-        Returns:
-            The whole batch, stored trials included: by seed, then by point, then by activation.
-        """
-        activations = {label: self.activations[label] for label in labels or self.activations}
-        batch, trials = plan_trials(
-            self.root, stored_trials(self.root), self.record, activations, points, seeds, self.needed
-        )
+    def run(self, wanted: Sequence[tuple[Cell, int]]) -> None:
+        """Run each cell at its seed, unless the folder has that trial."""
+        trials = plan_trials(self.root, stored_trials(self.root), self.record, self.activations, wanted, self.needed)
         self.record.write(self.root)
-        print(f"Trials: {len(batch)}. To run: {len(trials)}.", flush=True)
+        print(f"Trials: {len(wanted)}. To run: {len(trials)}.", flush=True)
         if trials and self._news:
             print(self._news, flush=True)
             self._news = ""
         self._dispatcher.run(trials)
-        runs = [run.judged_by(self.needed) for run in stored_trials(self.root)]
-        if trials and self._checks_reading and (changed := first_change(_read_by(runs, self.record.task))):
+        if not (trials and self._checks_reading):
+            return
+        if changed := first_change(_read_by(stored_trials(self.root), self.record.task)):
             warnings.warn(
                 f"{changed} changed while the trials ran, so they may not be comparable. "
                 "The next call runs them again.",
-                stacklevel=3,
+                stacklevel=4,
             )
-        by_folder = {run.folder: run for run in runs}
-        return [by_folder[folder] for folder in batch if folder in by_folder]
 
-    def _settle(self, roots: Sequence[object], unknown: Sequence[str], version: str | None) -> None:
+    def _settle(
+        self, earlier: ComparisonRecord, roots: Sequence[object], unknown: Sequence[str], version: str | None
+    ) -> None:
         record, runs = self.record, stored_trials(self.root)
-        earlier = ComparisonRecord.read(self.root) or ComparisonRecord("")
         codes = {label: _code_of(activation) for label, activation in self.activations.items()}
         record.activation_codes = earlier.activation_codes | codes
         self._checks_reading = version is None

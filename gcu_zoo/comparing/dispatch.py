@@ -20,7 +20,7 @@ from gcu_zoo.runs.stored import Run, read_run
 
 class Dispatcher:
     def __init__(self, worker: Worker, jobs: int, has_cuda_tensors: bool) -> None:
-        self.worker, self.jobs = worker, jobs
+        self.worker, self.jobs, self._has_started = worker, jobs, False
         # Once a trial has broken CUDA in this process, its tensors on the GPU can't be read any more.
         self._rescued: Worker | PackedWorker = worker
         self._needs_rescuing = has_cuda_tensors and not joblib_internals.uses_other_processes(jobs)
@@ -29,6 +29,7 @@ class Dispatcher:
         """Print a line as each one ends."""
         if not trials:
             return
+        self._has_started = True
         if self._needs_rescuing:
             self._needs_rescuing = False
             with suppress(Exception):  # What can't be pickled is refused only if a rescue is needed.
@@ -44,8 +45,10 @@ class Dispatcher:
                 "Stopped. The trials that ended are kept, and the same call goes on from there.", flush=True
             )
             raise
-        finally:
-            # Idle workers would hold their GPU memory, and would run a module as it was before an edit.
+
+    def close(self) -> None:
+        """Idle workers would hold their GPU memory, and would run a module as it was before an edit."""
+        if self._has_started:
             joblib_internals.stop_workers(self.jobs)
 
     def _surviving_crashes(self, trials: Sequence[PlannedTrial]) -> Iterator[Returned]:

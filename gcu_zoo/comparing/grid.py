@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from gcu_zoo.comparing.trial import PlannedTrial
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.groups import NATIVE, show
+from gcu_zoo.report.question import TUNING_SEED
 from gcu_zoo.runs.comparison import PARAMS, TASK, ComparisonRecord
 from gcu_zoo.runs.fingerprint import Fingerprint
 from gcu_zoo.runs.result import FAILED
@@ -24,6 +25,9 @@ from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, canonical, identity
 from gcu_zoo.runs.stored import Run
 
 MAX_TRIALS = 100_000
+
+Point = Mapping[str, Any]
+Cell = tuple[str, Point]  # an activation's label, at one point
 
 
 def label_of(activation: Any) -> str:
@@ -59,14 +63,17 @@ def labelled(activations: Iterable[Any] | Mapping[str, Any]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def seed_list(seeds: int | Iterable[int]) -> list[int]:
+def seed_list(seeds: object) -> list[int]:
     given: list[Any] = list(seeds) if isinstance(seeds, Iterable) else []
     if isinstance(seeds, Integral) and seeds <= MAX_TRIALS:
         given = list(range(int(seeds)))
     if not given or not all(isinstance(seed, Integral) and 0 <= int(seed) < 2**32 for seed in given):
         raise InputError(
-            f"seeds must be a count up to {MAX_TRIALS:,} or a list of whole numbers from 0, not {seeds!r}."
+            f"seeds must be 'auto', a count up to {MAX_TRIALS:,} or a list of whole numbers from 0, "
+            f"not {seeds!r}."
         )
+    if TUNING_SEED in given:
+        raise InputError(f"seeds must be others than {TUNING_SEED}, which is kept for tuning.")
     return list(dict.fromkeys(map(int, given)))
 
 
@@ -74,7 +81,7 @@ def grid_points(grid: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) ->
     """Each point once. Without a grid there is one, which is empty."""
     if grid is None or isinstance(grid, Mapping):
         axes = {key: _values(values) for key, values in (grid or {}).items()}
-        _check_count(math.prod(map(len, axes.values())))
+        check_count(math.prod(map(len, axes.values())))
         points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     elif isinstance(grid, Sequence) and all(isinstance(point, Mapping) for point in grid):
         points = [dict(point) for point in grid]
@@ -104,27 +111,37 @@ def plan_trials(
     stored: Sequence[Run],
     record: ComparisonRecord,
     activations: Mapping[str, Any],
-    points: Sequence[Mapping[str, Any]],
-    seeds: Sequence[int],
+    wanted: Iterable[tuple[Cell, int]],
     needed: Sequence[str],
-) -> tuple[list[Path], list[PlannedTrial]]:
-    """Every trial's folder, and the trials that have no result. One is known by its setting and its seed."""
-    _check_count(len(activations) * len(points) * len(seeds))
+) -> list[PlannedTrial]:
+    """Of the cells at their seeds, those with no result. A trial is known by its setting and its seed."""
     runs = sorted((run.judged_by(needed) for run in stored), key=lambda run: run.status != FAILED)
     known = {(identity(run.setting or {}), run.seed): run for run in runs}
-    entries = [{f"{PARAMS}{key}": _stored(value) for key, value in point.items()} for point in points]
-    folders, new, again = list[Path](), list[PlannedTrial](), list[PlannedTrial]()
-    # Seed by seed, so that a comparison that is stopped has about as many of each activation.
-    for seed, (point, entry), label in product(seeds, zip(points, entries, strict=True), activations):
-        setting = {CONV: label, **entry, TASK: record.task, ACTIVATION_CODE: record.activation_codes[label]}
+    new, again = list[PlannedTrial](), list[PlannedTrial]()
+    for (label, point), seed in wanted:
+        setting = trial_setting((label, point), record)
         run = known.get((identity(setting), seed))
-        folders.append(folder := run.folder if run else root / _folder_name(setting, seed))
         if run is None or run.status == FAILED:
+            folder = run.folder if run else root / _folder_name(setting, seed)
             (again if run else new).append(
                 PlannedTrial(label, activations[label], seed, point, setting, folder)
             )
     # One that took the whole process with it last time would otherwise keep the rest from ever running.
-    return folders, new + again
+    return new + again
+
+
+def trial_setting(cell: Cell, record: ComparisonRecord) -> dict[str, Any]:
+    label, point = cell
+    return {
+        CONV: label,
+        **entries_of(point),
+        TASK: record.task,
+        ACTIVATION_CODE: record.activation_codes[label],
+    }
+
+
+def entries_of(point: Point) -> dict[str, Any]:
+    return {f"{PARAMS}{key}": _stored(value) for key, value in point.items()}
 
 
 def _values(values: Any) -> list[Any]:
@@ -134,7 +151,7 @@ def _values(values: Any) -> list[Any]:
     return [values] if is_single else list(values)
 
 
-def _check_count(count: int) -> None:
+def check_count(count: int) -> None:
     if count > MAX_TRIALS:
         raise InputError(f"that makes {count:,} trials or more, and compare takes at most {MAX_TRIALS:,}.")
 

@@ -81,6 +81,11 @@ class Group:
     def seeds(self) -> set[int | None]:
         return {run.seed for run in self.runs}
 
+    @property
+    def best_try(self) -> "Group":
+        """Among its rivals, the one with its own setting."""
+        return next(rival for rival in self.rivals if rival.setting is self.setting)
+
     def on_seeds(self, seeds: Container[int | None]) -> "Group":
         return replace(self, runs=[run for run in self.runs if run.seed in seeds])
 

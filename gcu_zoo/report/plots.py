@@ -188,7 +188,7 @@ def _selection(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[
             xs = [rival.setting[key] for rival in rivals]
             label = _plain(group.label_without(section.question.selected))
             axes.errorbar(xs, means, None if group.is_tuned else sds, capsize=3, label=label, **style)
-            chosen = [rival.setting for rival in rivals].index(group.setting)
+            chosen = rivals.index(group.best_try)
             axes.plot(xs[chosen], means[chosen], "o", ms=11, mfc="none", c=style["color"])
         if metric.lower_is_better and spans_tenfold([rival.values(metric.name) for rival in everyone]):
             axes.set_yscale("log")

@@ -112,20 +112,29 @@ def question_for_trials(request: Request, record: ComparisonRecord, runs: Sequen
     as_stored = record if name == record.metric else ComparisonRecord(record.name)
     mode = metric_mode(name, request.mode or as_stored.mode)
     metric = trial_metric(name, mode, runs, as_stored.bounds)
-    design = Design(bool(request.paired))
+    design = Design(record.paired if request.paired is None else request.paired, record.anytime)
     question = Question(
         metric, request.baselines or record.baselines, design, request.detect or as_stored.detect
     )
-    settings = [run.setting or {} for run in runs]
-    keys = [key for key in differing_keys(settings) if key.startswith(PARAMS)]
-    # An equal start beside the usual one is a control, so both stay in the report.
-    if not all(map(has_equal_start, settings)):
-        keys = [key for key in keys if key not in INIT_SCALE_KEYS]
+    ranges = {f"{PARAMS}{key}": ends for key, ends in record.ranges.items()}
+    keys = list(ranges) or keys_to_choose([run.setting or {} for run in runs])
     if not (select and keys):
         return question
-    given = request.select_mode or (record.select_mode if select == record.select else None)
-    chooser = metric if select == name else trial_metric(select, selecting_mode(select, given, metric), runs)
-    return replace(question, selected=keys, chooser=chooser)
+    if select == record.select and name != record.metric:  # Another metric changes no choice.
+        select_mode = selecting_mode(
+            select, request.select_mode or record.select_mode, record.metric, record.mode
+        )
+    else:
+        given = request.select_mode or (record.select_mode if select == record.select else None)
+        select_mode = selecting_mode(select, given, name, mode)
+    chooser = metric if select == name else trial_metric(select, select_mode, runs)
+    return replace(question, selected=keys, chooser=chooser, ranges=ranges)
+
+
+def keys_to_choose(settings: Sequence[Setting]) -> list[str]:
+    """The keys of a grid that vary. An equal start beside the usual one is a control, so both rows stay."""
+    kept = () if all(map(has_equal_start, settings)) else INIT_SCALE_KEYS
+    return [key for key in differing_keys(settings) if key.startswith(PARAMS) and key not in kept]
 
 
 def has_equal_start(setting: Setting) -> bool:
@@ -139,12 +148,12 @@ def metric_mode(name: str, given: str | None) -> str:
     raise _unknown_direction(name, "mode")
 
 
-def selecting_mode(select: str, given: str | None, metric: Metric) -> str:
+def selecting_mode(select: str, given: str | None, metric: str, mode: str) -> str:
     """The metric on another split, such as `val_score` or plain `val`, points the same way as the metric."""
-    if not given and bare_name(select) in ("", bare_name(metric.name)):
-        return "min" if metric.lower_is_better else "max"
-    if mode := given or certain_mode(select):
+    if not given and bare_name(select) in ("", bare_name(metric)):
         return mode
+    if own := given or certain_mode(select):
+        return own
     raise _unknown_direction(select, "select_mode")
 
 

@@ -9,7 +9,14 @@ from typing import Any
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.groups import Group, group_runs, label_and_sort
 from gcu_zoo.report.metrics import IMAGE_METRICS, Metric
-from gcu_zoo.report.question import Question, Request, question_for_fits, question_for_trials, trial_metric
+from gcu_zoo.report.question import (
+    TUNING_SEED,
+    Question,
+    Request,
+    question_for_fits,
+    question_for_trials,
+    trial_metric,
+)
 from gcu_zoo.runs.comparison import TASK, ComparisonRecord, comparison_folder
 from gcu_zoo.runs.folder import RESULT_FILE
 from gcu_zoo.runs.result import FAILED
@@ -95,13 +102,18 @@ def _add_fits(found: Collection, runs: Sequence[Run], request: Request) -> None:
 
 def _add_trials(found: Collection, folder: Path, runs: Sequence[Run], request: Request) -> None:
     stored = ComparisonRecord.read(folder)
-    reasons = [stored and stored.why_outdated(run.setting or {}) for run in runs]
+    reasons = [stored and _why_left_out(run, stored) for run in runs]
     if not (runs := [run for run, reason in zip(runs, reasons, strict=True) if not reason]):
         return
     record = stored or ComparisonRecord("trials")
     question = question_for_trials(request, record, runs)
     asked = {metric.name: metric for metric in (question.metric, question.chooser) if metric}
-    groups, repeats = group_runs(run.judged_by(list(asked)) for run in runs)
+    # Asking about another metric must not change which try was the best.
+    of_tries = [record.metric, question.chooser.name] if question.chooser else [record.metric]
+    groups, repeats = group_runs(
+        run.judged_by(of_tries if record.tried_points and run.seed == TUNING_SEED else list(asked))
+        for run in runs
+    )
     found.repeats += repeats
     others = dict.fromkeys(name for run in runs for name in run.figures if name not in asked)
     metrics = [*asked.values(), *(trial_metric(name, "max", runs) for name in others)]
@@ -110,3 +122,8 @@ def _add_trials(found: Collection, folder: Path, runs: Sequence[Run], request: R
     found.sections.append(
         Section(f"{question.metric.name} of {record.name}{place}", groups, question, metrics, notes)
     )
+
+
+def _why_left_out(run: Run, record: ComparisonRecord) -> str | None:
+    is_old_try = run.seed == TUNING_SEED and not record.tried_points
+    return record.why_outdated(run.setting or {}) or ("as tries of an earlier search" if is_old_try else None)

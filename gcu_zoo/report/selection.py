@@ -64,7 +64,7 @@ def selection_warnings(section: Section) -> list[str]:
         lines.append(
             "There is no test split. These figures come from the split that chose them, and run high."
         )
-    if question.chooser == question.metric and not all(group.is_tuned for group in section.groups):
+    if question.chooser == question.metric:
         lines.append(
             f"The choice went by {question.metric.name} itself, so these figures are too good, and p is too "
             "sure. Select by a figure from other data."

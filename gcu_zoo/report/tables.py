@@ -101,8 +101,7 @@ def tuning(section: Section) -> list[Block]:
     for group in section.groups:
         tries = Group(group.setting, [run for rival in group.rivals for run in rival.runs])
         point = [show(group.setting[key]) if tries.finished else BLANK for key in ranges]
-        best = next(rival for rival in group.rivals if rival.setting == group.setting)
-        score = chooser.mean_and_sd(best.estimate(chooser))
+        score = chooser.mean_and_sd(group.best_try.estimate(chooser))
         rows.append([group.label, *point, score, len(tries.runs), tries.troubles() or BLANK])
     header = [
         "Activation",
@@ -124,7 +123,7 @@ def selection(section: Section) -> list[Block]:
             len(rival.finished),
             rival.troubles() or BLANK,
             chooser.mean_and_sd(rival.estimate(chooser)),
-            "chosen" if rival.setting == group.setting and rival.finished else "",
+            "chosen" if rival is group.best_try and rival.finished else "",
         ]
         for group in section.groups
         for rival in group.rivals

@@ -23,11 +23,11 @@ _STYLE = """
 .gcu-zoo th, .gcu-zoo td { border-bottom: 1px solid #8885; padding: 0.3em 1em 0.3em 0; text-align: left; }
 .gcu-zoo td.short { white-space: nowrap; }
 .gcu-zoo .interval { display: grid; grid-template-columns: 2fr 4fr 2fr; gap: 0 1.5em; align-items: center; }
-.gcu-zoo .interval svg { width: 100%; height: 100%; min-height: 2.6em; contain: size; overflow: visible; }
-.gcu-zoo .interval .figure { font-size: 0.875em; }
+.gcu-zoo .interval svg { width: 100%; height: 100%; min-height: 3em; contain: size; overflow: visible; }
+.gcu-zoo .interval .figure { font-size: 0.875em; line-height: 1.25; }
 @media (max-width: 640px) {
-  .gcu-zoo .interval { grid-template-columns: 1fr 1fr; gap: 0 0.5em; }
-  .gcu-zoo .interval svg { grid-area: 2 / 1 / 3 / 3; min-height: 1.8em; }
+  .gcu-zoo .interval { grid-template-columns: 1fr 1fr; gap: 0.2em 0.5em; margin-top: 0.6em; }
+  .gcu-zoo .interval svg { grid-area: 2 / 1 / 3 / 3; min-height: 1.5em; }
   .gcu-zoo .interval .figure { text-align: right; }
 }
 """

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import check_format, read_json, write_json
-from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, Setting
+from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, Setting, identity
 from gcu_zoo.runs.upgrade import upgraded_comparison
 
 COMPARISON_FILE = "comparison.json"
@@ -25,6 +25,11 @@ class ComparisonRecord:
     baselines: list[str] = field(default_factory=list)
     bounds: list[float | None] | None = None
     detect: float | None = None
+    paired: bool = False
+    anytime: bool = False  # Seeds were added until it was decided, by this call or an earlier one.
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # those of `tune`
+    # Where tries on a seed of their own choose a point: the identity of each point's entries.
+    tried_points: list[str] = field(default_factory=list)
     task: str = ""
     grid_keys: list[str] = field(default_factory=list)
     activation_codes: dict[str, str | None] = field(default_factory=dict)
@@ -51,8 +56,12 @@ class ComparisonRecord:
             return f"from another version of {self.name} ({setting[TASK]})"
         if self.activation_codes.get(label, code) != code:
             return f"from another version of the activation {label}"
-        keys = {key.removeprefix(PARAMS) for key in setting if key.startswith(PARAMS)}
-        return None if keys == set(self.grid_keys) else "from a grid with other keys"
+        point = {key: value for key, value in setting.items() if key.startswith(PARAMS)}
+        if {key.removeprefix(PARAMS) for key in point} != set(self.grid_keys):
+            return "from a grid with other keys"
+        if self.tried_points and identity(point) not in self.tried_points:
+            return "at points outside the present search"
+        return None
 
 
 def comparison_folder(trial: Path) -> Path:

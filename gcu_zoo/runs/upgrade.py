@@ -75,7 +75,21 @@ def _has_batch_norm(checkpoint_file: Path) -> bool | None:
 
 def upgraded_comparison(content: Mapping[str, Any]) -> dict[str, Any]:
     """The content of a comparison.json, with the fields that those of version 0.2 lack."""
-    return {"variables": {}, **content}
+    lacking: dict[str, Any] = {"variables": {}, "ranges": {}, "tried_points": []}
+    upgraded = {**lacking, "paired": False, "anytime": False, **content}
+    if "paired" not in content and content.get("select") and not content.get("select_mode"):
+        own, metrics = (_mode_by_any_word(str(content.get(key))) for key in ("select", "metric"))
+        upgraded["select_mode"] = own if own and own != metrics else content.get("mode")
+    return upgraded
+
+
+def _mode_by_any_word(name: str) -> str | None:
+    """How version 0.2 told which way a figure to select by is better."""
+    words = set(re.findall(r"[a-z0-9]+", name.lower()))
+    lower = "loss|error|err|mse|rmse|mae|mape|nll|perplexity|ppl|residual"
+    higher = "accuracy|acc|auc|auroc|f1|precision|recall|iou|psnr|ssim|r2|reward"
+    meanings = ("neg|negative|minus", None), (lower, "min"), (higher, "max")
+    return next((mode for known, mode in meanings if words & set(known.split("|"))), None)
 
 
 def classes_in_confusion_table(file: Path) -> int | None:

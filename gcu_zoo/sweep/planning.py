@@ -4,9 +4,9 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from shlex import join
@@ -50,6 +50,10 @@ class Plan:
     jobs: list[Job]
     environment: dict[str, str]
     notes: list[str]
+    other_runs: int  # in the folder, and not among these trials
+    at_seeds: Callable[
+        [Sequence[tuple[SweepTrial, int]]], "Plan"
+    ]  # plans some of its settings at other seeds
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,29 @@ def plan_sweep(file: Path, flags: Sequence[str], out: Path, jobs: int, seeds: in
     runs, notes = find_runs(out), list[str]()
     with _using(environment):
         trials, needs = _check(sweep, runs, notes)
-    _place(trials, sweep, runs, out, notes)
-    return Plan(trials, _jobs(jobs, trials, needs, notes), environment, list(dict.fromkeys(notes)))
+    swept = {name for point in sweep.points for name, _ in leaves(point)}
+    named_keys = [key for key in differing_keys(trial.setting for trial in trials) if key in swept]
+
+    def planned(batch: list[SweepTrial], stored: Sequence[Run]) -> Plan:
+        other_runs = _place(batch, named_keys, stored, out)
+        shares = _jobs(jobs, batch, needs, notes)
+        return Plan(batch, shares, environment, list(dict.fromkeys(notes)), other_runs, at_seeds)
+
+    def at_seeds(wanted: Sequence[tuple[SweepTrial, int]]) -> Plan:
+        batch = [
+            replace(
+                trial,
+                args=[*trial.args, f"--{SEED}={seed}"],
+                seed=seed,
+                status="waiting",
+                note="",
+                warnings=(),
+            )
+            for trial, seed in wanted
+        ]
+        return planned(batch, find_runs(out))
+
+    return planned(trials, runs)
 
 
 @contextmanager
@@ -148,17 +173,16 @@ def _needs(run: "RunDescription") -> _Needs:
     return _Needs(ranks, gpus, gpus > 0 and devices.indices != list(range(ranks)), run.automatic_precision)
 
 
-def _place(
-    trials: Sequence[SweepTrial], sweep: Sweep, runs: Sequence[Run], out: Path, notes: list[str]
-) -> None:
-    """A run is recognised by its setting and seed, not its name, so grids can grow and folders move."""
+def _place(trials: Sequence[SweepTrial], named_keys: Sequence[str], runs: Sequence[Run], out: Path) -> int:
+    """Give each trial its folder, and count the other runs.
+
+    A run is recognised by its setting and seed, not its name, so grids can grow and folders move.
+    """
     known = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.status == "failed"):
         known[_without_code(run.setting or {}), run.seed].append(run)
     others = {(identity(run.setting or {}), run.seed) for run in runs}
     taken = {run.folder for run in runs}
-    differing = differing_keys(trial.setting for trial in trials)
-    swept = {name for point in sweep.points for name, _ in leaves(point)}
     for trial in trials:
         found = list(filter(trial.is_same_as, known[_without_code(trial.setting), trial.seed]))
         others -= {(identity(run.setting or {}), run.seed) for run in found}
@@ -167,13 +191,10 @@ def _place(
             if found[0].status != "failed":
                 trial.take_outcome(found[0])
         else:
-            name = _folder_name(trial, [key for key in differing if key in swept])
+            name = _folder_name(trial, named_keys)
             paths = (out / (name if number == 1 else f"{name}-{number}") for number in count(1))
             trial.folder = next(path for path in paths if path not in taken)
-    if others:
-        notes.append(
-            f"Runs in {out} that are not in this grid: {len(others)}. They stay, and `report` shows them."
-        )
+    return len(others)
 
 
 def _without_code(setting: Setting) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ class SweepTrial:
     seed: int
     status: str = "waiting"  # or finished, diverged, failed
     note: str = ""
+    warnings: Sequence[str] = ()
     user_code: dict[str, Any] = field(default_factory=dict)  # as in the record of a run
     forks: bool = False  # whether it may start from a process that has the libraries loaded
 
@@ -53,7 +55,7 @@ class SweepTrial:
         return True
 
     def take_outcome(self, run: Run) -> None:
-        self.status = run.status
+        self.status, self.warnings = run.status, run.result.get("warnings") or ()
         if run.status == "finished":
             self.note = f"{run.result.get('split')} accuracy {run.result['accuracy']:.2%}"
 

@@ -15,38 +15,9 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from gcu_zoo import InputError, compare, create_activation, load_report, register_activation
-from gcu_zoo.report import writing
+from gcu_zoo import InputError, create_activation, load_report, register_activation
 
 LEVELS = {"relu": 20, "gcu": 25}
-
-
-@pytest.fixture(autouse=True)
-def without_plots(request, monkeypatch):
-    if not request.node.get_closest_marker("slow"):  # Drawing is nearly all of a report's time.
-        monkeypatch.setattr(writing, "section_plots", lambda *_: [])
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def run(out, capfd):
-    """Call `compare`. The report gets `ran`, the number of trials that ran, and `by_label`."""
-
-    def call(train, activations=("relu", "gcu"), **arguments):
-        capfd.readouterr()
-        report = compare(train, activations, **{"out": out, "metric": "psnr", "seeds": 3, **arguments})
-        report.printed = capfd.readouterr().out
-        report.ran = sum(
-            line.startswith(("finished", "diverged", "failed")) for line in report.printed.splitlines()
-        )
-        report.by_label = {row["label"]: row for row in report.rows}
-        return report
-
-    return call
 
 
 def level(trial):
@@ -164,7 +135,7 @@ def test_a_troubled_trial_is_counted_and_loses_no_other(run, tmp_path, trouble, 
 
 def test_a_misspelt_metric_costs_no_training(run):
     with pytest.raises(InputError, match="no number named 'pnsr', only: psnr"):
-        run(level, metric="pnsr")
+        run(level, metric="pnsr", mode="max")
     assert run(level).ran == 0
 
 
@@ -198,8 +169,8 @@ def test_the_mode_says_which_way_is_better(run, out, cli):
     def train(trial):
         return {"mse": 1e-14 * level(trial)["psnr"], "sharpness": -level(trial)["psnr"]}
 
-    assert run(train, metric="mse", mode="min").by_label["gcu"]["verdict"] == "worse"
-    assert "Did you mean 'min'?" in str(run(train, metric="mse"))
+    assert "Did you mean 'min'?" in str(run(train, metric="mse", mode="max"))
+    assert run(train, metric="mse").by_label["gcu"]["verdict"] == "worse"
     assert "--mode" in cli("report", out, "--metric", "sharpness").err
     assert (
         "gcu is worse than relu: sharpness -5.00"
@@ -283,6 +254,17 @@ def test_trials_may_move_and_two_comparisons_share_a_report(run, out, tmp_path):
         ({"activations": ["relu", nn.ReLU]}, "a dict of labels"),
         ({"activations": [lambda x: x]}, "a dict of labels"),
         ({"mode": "minimize"}, "unknown mode"),
+        ({"metric": "score"}, "Give mode 'max' or 'min'"),
+        ({"metric": "accuracy_drop"}, "Give mode 'max' or 'min'"),
+        ({"grid": {"lr": [1, 2]}, "select": "val_cost"}, "Give select_mode"),
+        ({"seeds": "all"}, "seeds must be 'auto'"),
+        ({"seeds": "auto", "max_seeds": 2}, "max_seeds must be"),
+        ({"paired": "yes"}, "paired must be"),
+        ({"tune": {"lr": (1, 2)}}, "tune needs select"),
+        ({"tune": {"lr": (2, 1)}, "select": "val"}, "its least and its greatest"),
+        ({"tune": {"lr": [1, 2, 3]}, "select": "val"}, "belongs in grid"),
+        ({"tune": {"lr": (1, 2)}, "select": "val", "grid": {"lr": 1}}, "both tune and grid"),
+        ({"tune": {"lr": (1, 2)}, "select": "val", "tries": 0}, "tries must be"),
         ({"seeds": 0}, "seeds must be"),
         ({"seeds": 2.5}, "seeds must be"),
         ({"jobs": 0}, "jobs must be"),

@@ -32,7 +32,7 @@ def train(trial):
     return {"score": gcu_zoo.create_activation(trial.activation)(torch.rand(()))}
 
 def go(out, jobs):
-    return gcu_zoo.compare(train, ["relu", "mine"], out=out, metric="score", seeds=3, jobs=jobs)
+    return gcu_zoo.compare(train, ["relu", "mine"], out=out, metric="score", mode="max", seeds=3, jobs=jobs)
 """
 
 
@@ -81,7 +81,7 @@ def logging(trial):
     return {"score": 1 / trial.seed}
 
 gcu_zoo.report.writing.section_plots = lambda _: []
-gcu_zoo.compare(logging, ["gcu"], out="out", metric="score", seeds=2, grid={"lr": [0.1]})
+gcu_zoo.compare(logging, ["gcu"], out="out", metric="score", mode="max", seeds=2, grid={"lr": [0.1]})
 """
     with WandbMock() as server:
         run_script(
@@ -109,7 +109,9 @@ def test_a_worker_without_the_callers_disk_sends_its_files_back(tmp_path, monkey
     monkeypatch.setattr("pathlib.Path.touch", lambda *_: None)
     monkeypatch.setattr(writing, "section_plots", lambda *_: [])
     with joblib.parallel_config(backend=backend if backend == "threading" else Blocking()):
-        report = compare(train, ["relu", "gcu"], out=tmp_path / "out", metric="score", seeds=3, jobs=2)
+        report = compare(
+            train, ["relu", "gcu"], out=tmp_path / "out", metric="score", mode="max", seeds=3, jobs=2
+        )
     assert report.tally == "Runs: 6. Finished: 4. Diverged: 0. Failed or unfinished: 2."
     (folder,) = (tmp_path / "out").glob("gcu_seed2_*")
     assert (folder / "pictures/last.txt").read_text() == "gcu" and (folder / "metrics.csv").exists()
@@ -119,7 +121,7 @@ def test_a_worker_without_the_callers_disk_sends_its_files_back(tmp_path, monkey
 def test_what_cannot_be_sent_to_a_worker_is_named(tmp_path):
     lock = threading.Lock()
     with pytest.raises(InputError, match="can't be sent to a worker"):
-        compare(lambda trial: lock.locked(), ["relu"], out=tmp_path, metric="score", jobs=2)
+        compare(lambda trial: lock.locked(), ["relu"], out=tmp_path, metric="score", mode="max", jobs=2)
 
 
 # As with CUDA, every later call of the process fails too.

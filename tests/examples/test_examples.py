@@ -1,9 +1,12 @@
 import csv
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+
+from gcu_zoo import load_report
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -22,12 +25,20 @@ def example(tmp_path, monkeypatch):
     return run
 
 
-def test_the_photo_is_fitted_at_the_better_rate(example):
-    rows = example("fit_a_photo.py", "--steps", "40", "--seeds", "2", "--rates", "1e-5", "0.01")
-    pairs = {(row["activation"], row["baseline"].split()[0]) for row in rows}
-    assert {("gcu", "relu"), ("gcu", "sin"), ("sin", "relu")} <= pairs
+def test_the_photo_is_fitted_at_each_activations_best_try(example):
+    rows = example("fit_a_photo.py", "--steps", "30", "--tries", "4", "--max_seeds", "3")
+    pairs = {(row["activation"], row["baseline"]) for row in rows}
+    assert {("gcu", "relu"), ("gcu", "sin"), ("monotone_gcu", "relu")} <= pairs
     # The photo's mean colour scores about 10 dB.
-    assert all(row["lr"] == "0.01" and row["n"] == "2" and float(row["psnr_mean"]) > 13 for row in rows)
+    assert all(row["n"] == "3" and float(row["psnr_mean"]) > 12 for row in rows)
+
+
+def test_the_photos_kept_trials_give_the_verdicts_in_the_docs(tmp_path):
+    report = load_report(shutil.copytree(EXAMPLES.parent / "docs/results/photo", tmp_path / "photo"))
+    page = (EXAMPLES.parent / "docs/compare.md").read_text(encoding="utf-8")
+    for row in (row for row in report.rows if row["verdict"] != "baseline"):
+        ends = (row[f"difference{end}"] for end in ("", "_low", "_high"))
+        assert "{}: {:+.2f} ({:+.2f} to {:+.2f})".format(row["verdict"], *ends) in page
 
 
 def test_a_users_lightning_module_learns_the_table_and_its_callbacks_log(example):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tiny_runs import rows_of, same_weights
 
 from gcu_zoo import user_code
 from gcu_zoo.activations import registry
+from gcu_zoo.report.question import TUNING_SEED
 from gcu_zoo.sweep.planning import plan_sweep
 from gcu_zoo.sweep.runner import Runner
 
@@ -252,3 +254,66 @@ def test_a_rerun_waits_for_the_orphan_of_a_killed_sweep(cli, monkeypatch):
         Path("hold").unlink(missing_ok=True)
     assert done.code == 0 and "waiting   held_seed0" in done.out and "Finished: 1." in done.out
     assert next(Path("out").glob("*/output.log")).read_text().count("$ gcu-zoo fit") == 1
+
+
+@pytest.fixture
+def made_up_training(monkeypatch):
+    """In place of each `fit`, a result that the test chooses. It gives the trials that ran."""
+    ran = []
+
+    def run(runner):
+        for trial in (trial for trial in runner.trials if trial.status == "waiting"):
+            conv, lr = trial.setting["model.conv_activation"], trial.setting["model.lr"]
+            assert trial.args[-1] == f"--seed_everything={trial.seed}"
+            level, spread = {"relu": (0.5, 0.001), "gcu": (0.7, 0.001), "tanh": (0.5, 0.1)}[conv]
+            accuracy = level + spread * (-1) ** trial.seed * (1 + trial.seed % 3) / 3
+            val = 0.9 if lr == {"gcu": 0.01}.get(conv, 0.001) else 0.1
+            fields = {"val_accuracy": val, "warnings": ["Few images."] * (conv == "gcu")}
+            folder = make_run(Path("out"), conv, trial.seed, accuracy, trial.setting, **fields)
+            result = json.loads((folder / "result.json").read_text()) | {"setting": trial.setting}
+            (folder / "result.json").write_text(json.dumps(result))
+            trial.folder = folder
+            assert trial.read_outcome()
+            ran.append((conv, lr, trial.seed))
+
+    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr("gcu_zoo.report.writing.section_plots", lambda *_: [])
+    return ran
+
+
+@pytest.mark.slow
+def test_automatic_seeds_choose_rates_by_a_try_and_stop_for_each_pair(cli, made_up_training):
+    file = sweep_file(model__conv_activation=["relu", "gcu", "tanh"], model__lr=[0.001, 0.01])
+    command = "sweep", file, "--out=out", "--seeds=auto", "--max_seeds=7", "--select=model.lr", "--detect=0.5"
+    done = cli(*command)
+    counts = Counter((conv, lr) for conv, lr, seed in made_up_training if seed != TUNING_SEED)
+    assert counts.pop(("gcu", 0.01)) <= 5 and counts == {("relu", 0.001): 7, ("tanh", 0.001): 7}
+    assert done.code == 0 and "gcu (lr 0.01) is better than relu (lr 0.001)" in done.out
+    assert done.err.count("more: Few images.") == 1
+    assert done.out.endswith(cli("report", "out").out)
+    assert "anytime-valid" in Path("out/report.md").read_text(encoding="utf-8")
+    made_up_training.clear()
+    assert cli(*command).code == 0 and not made_up_training
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        (["--seeds=auto", "--baseline=mish"], "no run has the baseline"),
+        (["--seeds=auto", "--baseline=gcu", "--select=lr"], "such as model.lr"),
+        (["--seeds=auto"], "nothing to decide, as gcu has no baseline"),
+        (["--seeds=auto", "--max_seeds=0"], "max_seeds must be"),
+        (["--seeds=3", "--detect=1"], "--detect needs --seeds auto"),
+    ],
+)
+def test_automatic_seeds_are_refused_before_any_training(cli, flags, words):
+    done = cli("sweep", sweep_file(model__conv_activation=["gcu", "tanh"]), "--out=out", *flags)
+    assert done.code == 2 and words in done.err and not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_automatic_seeds_train_each_seed_that_they_ask_for(cli):
+    file = sweep_file(model__conv_activation=["relu", "gcu"])
+    assert cli("sweep", file, "--out=out", "--seeds=auto", "--max_seeds=3").code == 0
+    seeds = sorted(json.loads(result.read_text())["seed"] for result in Path("out").glob("*/result.json"))
+    assert seeds == [0, 0, 1, 1, 2, 2] and Path("out/report.html").exists()
