@@ -78,16 +78,18 @@ def _fixed_sweep(file: Path, flags: list[str], out: Path, args: argparse.Namespa
 
 
 def _automatic_sweep(file: Path, flags: list[str], out: Path, args: argparse.Namespace) -> None:
-    from gcu_zoo.report.question import Request
+    from gcu_zoo.report.question import ReportOptions
     from gcu_zoo.report.writing import load_report
     from gcu_zoo.sweep.automatic import automatic_plans
 
-    request = Request(args.baseline, args.metric, select=args.select, detect=args.detect, paired=args.paired)
+    options = ReportOptions(
+        args.baseline, args.metric, select=args.select, detect=args.detect, paired=args.paired
+    )
     trials: list[SweepTrial] = []
     max_seeds = 30 if args.max_seeds is None else args.max_seeds
-    for plan in automatic_plans(file, flags, out, args.jobs, request, max_seeds):
+    for plan in automatic_plans(file, flags, out, args.jobs, options, max_seeds):
         if not (trials or args.dry_run):
-            request.write(out)
+            options.write(out)
         _run(plan, [] if trials else plan.notes, args.dry_run)
         if args.dry_run:
             return

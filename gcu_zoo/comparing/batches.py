@@ -69,7 +69,9 @@ class Batches:
 
     def run(self, wanted: Sequence[tuple[Cell, int]]) -> None:
         """Run each cell at its seed, unless the folder has that trial."""
-        trials = plan_trials(self.root, stored_trials(self.root), self.record, self.activations, wanted, self.needed)
+        trials = plan_trials(
+            self.root, stored_trials(self.root), self.record, self.activations, wanted, self.needed
+        )
         self.record.write(self.root)
         print(f"Trials: {len(wanted)}. To run: {len(trials)}.", flush=True)
         if trials and self._news:

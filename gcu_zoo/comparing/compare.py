@@ -25,7 +25,7 @@ from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.files import user_path
 from gcu_zoo.report.baselines import plain_name
 from gcu_zoo.report.groups import NATIVE, Group
-from gcu_zoo.report.question import TUNING_SEED, Request, keys_to_choose, metric_mode, selecting_mode
+from gcu_zoo.report.question import TUNING_SEED, ReportOptions, keys_to_choose, metric_mode, selecting_mode
 from gcu_zoo.report.stopping import FIRST_SEEDS, check_max_seeds, chosen_by_tries, further_seeds
 from gcu_zoo.report.writing import Report, load_report
 from gcu_zoo.runs.comparison import ComparisonRecord
@@ -95,7 +95,7 @@ def compare(
         The report on all the current trials in `out`. Print it, or let a notebook show it.
     """
     _check(train, metric, select, jobs)
-    Request(mode=mode, select_mode=select_mode, detect=detect, paired=paired)  # It refuses bad ones.
+    ReportOptions(mode=mode, select_mode=select_mode, detect=detect, paired=paired)  # It refuses bad ones.
     mode = metric_mode(metric, mode)
     named, ranges = labelled(activations), tuning_ranges(tune)
     points = _points(grid_points(grid), ranges, tries, select)

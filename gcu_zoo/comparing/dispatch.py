@@ -13,6 +13,7 @@ from gcu_zoo.comparing.trial import PlannedTrial
 from gcu_zoo.comparing.worker import PackedWorker, Returned, Worker, packed, run_packed
 from gcu_zoo.compat import joblib_internals
 from gcu_zoo.files import replacing
+from gcu_zoo.report.question import TUNING_SEED
 from gcu_zoo.runs.folder import RunFolder
 from gcu_zoo.runs.result import FAILED, FINISHED
 from gcu_zoo.runs.stored import Run, read_run
@@ -127,7 +128,8 @@ class Dispatcher:
 
 def _line(returned: Returned, needed: Sequence[str], count: str) -> str:
     run = _outcome(returned.folder, needed)
-    note = f"{needed[0]} {run.figures[needed[0]]:.5g}" if run.status == FINISHED else run.problem
+    shown = needed[-1 if run.seed == TUNING_SEED else 0]  # A try is judged by the figure to select by.
+    note = f"{shown} {run.figures[shown]:.5g}" if run.status == FINISHED else run.problem
     notes = "; ".join(filter(None, [note, returned.note]))
     return f"{run.status:<10}{run.folder.name} {count}{notes and ': '}{notes}"
 

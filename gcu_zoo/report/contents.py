@@ -135,8 +135,8 @@ def _method(judged: Mapping[Section, Sequence[Comparison]]) -> list[Block]:
         )
     if any(control_lines(section.question, part) for section, part in judged.items()):
         blocks.append(
-            "The share of a lead that remains has Fieller's interval. That and the other intervals of its "
-            "sentence use all the seeds of its rows, at the level of the remaining difference's own test."
+            "The share of a lead that remains has Fieller's interval. It and the part that a control "
+            "accounts for use all the seeds of their rows, and are not corrected by Holm's method."
         )
     if any(comparison.detect for comparison in comparisons):
         blocks.append(

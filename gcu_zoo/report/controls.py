@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from gcu_zoo.report.baselines import plain_name
 from gcu_zoo.report.groups import Group
+from gcu_zoo.report.metrics import Metric
 from gcu_zoo.report.question import INIT_SCALE_KEYS, Question, has_equal_start
-from gcu_zoo.report.statistics import FEWEST_SEEDS, TTest, logarithms, share_interval, spans_tenfold, welch
-from gcu_zoo.report.verdict import BETTER, EQUIVALENT, UNDECIDED, WORSE, Comparison, values_of
+from gcu_zoo.report.statistics import FEWEST_SEEDS, TTest, logarithms, share_of, spans_tenfold, welch
+from gcu_zoo.report.verdict import BETTER, EQUIVALENT, UNDECIDED, WORSE, Comparison, change_text, values_of
 from gcu_zoo.runs.setting import ACTIVATION_CODE, CODE, CONV, DENSE, identity
 
 _TWIN = "monotone_"
@@ -67,9 +68,9 @@ def _sentence(control: _Control, question: Question) -> str:
     )
     groups = [g for g in (before.group, before.baseline, after.group, after.baseline) if g]
     distinct = list(dict.fromkeys(groups))  # A twin shares the original's baseline.
-    samples, level = values_of(distinct, question), after.test
+    samples = values_of(distinct, question)
     is_judged = {before.verdict, after.verdict} <= {BETTER, WORSE, EQUIVALENT, UNDECIDED}
-    if not (is_judged and level) or min(map(len, samples)) < FEWEST_SEEDS:
+    if not (is_judged and before.test and after.test) or min(map(len, samples)) < FEWEST_SEEDS:
         return (
             f"How much of a lead of {ours} over {theirs} remains {control.condition} is unknown, "
             "because too few of the runs finished, or they gave no verdict."
@@ -80,27 +81,26 @@ def _sentence(control: _Control, question: Question) -> str:
         [float(group is pair.group) - (group is pair.baseline) for group in distinct]
         for pair in (before, after)
     )
-
-    def measured(weights: Sequence[float]) -> TTest:
-        test = welch(*samples, weights=weights, design=question.design)
-        return replace(test, alpha=level.alpha, is_ratio=is_ratio)
-
-    def figure(test: TTest) -> str:
-        unit = " points" if metric.is_percent and not is_ratio else ""
-        return f"{metric.change(test.estimate, is_ratio)}{unit} (95% interval {metric.change_interval(test)})"
-
-    lead, remaining = measured(whole), measured(part)
-    if before.verdict == BETTER and lead.estimate:
-        ends = share_interval(samples, part, whole, question.design, level.alpha)
-        interval = f"{ends[0]:.0%} to {ends[1]:.0%}" if ends else "unbounded"
+    if (before.verdict, after.verdict) == (BETTER, WORSE):
+        finding = f"None of the lead of {ours} over {theirs} remains {control.condition}"
+    elif before.verdict == BETTER and (share := share_of(samples, part, whole, question.design)):
         finding = (
-            f"{remaining.estimate / lead.estimate:.0%} of the lead of {ours} over {theirs} remains "
-            f"{control.condition}{', on a log scale' if is_ratio else ''} (95% interval {interval})"
+            f"{share[0]:.0%} of the lead of {ours} over {theirs} remains {control.condition}"
+            f"{', on a log scale' if is_ratio else ''} (95% interval {share[1]:.0%} to {share[2]:.0%})"
         )
     else:
-        finding = f"{ours} has no proven lead over {theirs}, and this difference remains {control.condition}"
-    gap = measured([a - b for a, b in zip(whole, part, strict=True)])
+        lead = "only an imprecise lead" if before.verdict == BETTER else "no proven lead"
+        finding = f"{ours} has {lead} over {theirs}, and this difference remains {control.condition}"
+    taken = [a - b for a, b in zip(whole, part, strict=True)]
+    gap = replace(welch(*samples, weights=taken, design=question.design), is_ratio=is_ratio)
     return (
-        f"{finding}: {metric.words} {figure(remaining)} for {new} against {new_base}, where {ours} has "
-        f"{metric.change(lead.estimate, is_ratio)}. {control.cause} accounts for {figure(gap)}."
+        f"{finding}: {metric.words} {_figure(after.test, metric)} for {new} against {new_base}, where "
+        f"{ours} has {change_text(before, metric)}. {control.cause} accounts for {_figure(gap, metric)}."
+    )
+
+
+def _figure(test: TTest, metric: Metric) -> str:
+    unit = " points" if metric.is_percent else ""
+    return (
+        f"{metric.change(test.estimate, test.is_ratio)}{unit} (95% interval {metric.change_interval(test)})"
     )

@@ -171,9 +171,9 @@ def _selection(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[
     }
     if not (metric and names and 0 < len(tried) <= MAX_PANELS):
         return
-    columns = min(len(names), 2)
+    columns = 2 if len(names) == 4 else min(len(names), 3)
     rows = math.ceil(len(names) / columns)
-    figure = Figure(figsize=(2.8 + 3.6 * columns, 0.8 + 3.4 * rows), layout="constrained")
+    figure = Figure(figsize=(3.4 + 3 * columns, 0.8 + 3.4 * rows), layout="constrained")
     figure.suptitle(_plain(section.title))
     recipes = list(dict.fromkeys(group.recipe_label for group in tried))
     for panel, (key, name) in enumerate(names.items(), 1):

@@ -22,7 +22,7 @@ TUNING_SEED = 700_001
 
 
 @dataclass(frozen=True)
-class Request:
+class ReportOptions:
     """The arguments of `load_report`. What is left out is as `compare` or `sweep` had it, or the default."""
 
     baselines: Sequence[str] = ()
@@ -46,7 +46,7 @@ class Request:
         if self.paired not in (None, True, False):
             raise InputError(f"paired must be True or False, not {self.paired!r}.")
 
-    def over(self, earlier: "Request") -> "Request":
+    def over(self, earlier: "ReportOptions") -> "ReportOptions":
         """With what it leaves out taken from `earlier`. A size to detect belongs to its own metric."""
         if self.metric and self.metric.lower() != (earlier.metric or "accuracy").lower():
             earlier = replace(earlier, detect=None)
@@ -60,7 +60,7 @@ class Request:
         write_json(folder / SWEEP_QUESTION_FILE, asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> "Request | None":
+    def read(cls, folder: Path) -> "ReportOptions | None":
         if not (file := folder / SWEEP_QUESTION_FILE).exists():
             return None
         content = read_json(file)
@@ -79,42 +79,42 @@ class Question:
     ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the keys that were tuned
 
 
-def question_for_fits(request: Request, runs: Sequence[Run] = ()) -> Question:
-    """What a sweep with automatic seeds was asked, if one made these runs, with what `request` changes."""
+def question_for_fits(options: ReportOptions, runs: Sequence[Run] = ()) -> Question:
+    """What a sweep with automatic seeds was asked, if one made these runs, with what `options` changes."""
     folders = dict.fromkeys(folder for run in runs for folder in run.folder.absolute().parents)
-    asked = next(filter(None, map(Request.read, folders)), None)
-    request = request.over(asked) if asked else request
-    if not (metric := IMAGE_METRICS.get((request.metric or "accuracy").lower())):
-        raise unknown_name("metric", request.metric, IMAGE_METRICS)
-    for mode in request.mode, request.select_mode:
+    asked = next(filter(None, map(ReportOptions.read, folders)), None)
+    options = options.over(asked) if asked else options
+    if not (metric := IMAGE_METRICS.get((options.metric or "accuracy").lower())):
+        raise unknown_name("metric", options.metric, IMAGE_METRICS)
+    for mode in options.mode, options.select_mode:
         if mode and (mode == "min") != metric.lower_is_better:
             raise InputError(f"mode {mode} doesn't suit {metric.name}. Only trials of compare() need a mode.")
-    design = Design(bool(request.paired), anytime=asked is not None)
-    question = Question(metric, request.baselines, design, request.detect and request.detect / metric.scale)
-    if not request.select:
+    design = Design(bool(options.paired), anytime=asked is not None)
+    question = Question(metric, options.baselines, design, options.detect and options.detect / metric.scale)
+    if not options.select:
         return question
     chooser = replace(metric, name=f"val_{metric.name}", words=f"validation {metric.words}")
-    return replace(question, selected=list(dict.fromkeys(request.select)), chooser=chooser)
+    return replace(question, selected=list(dict.fromkeys(options.select)), chooser=chooser)
 
 
-def question_for_trials(request: Request, record: ComparisonRecord, runs: Sequence[Run]) -> Question:
-    """What `compare` was asked, with what `request` changes."""
-    name = request.metric or record.metric
+def question_for_trials(options: ReportOptions, record: ComparisonRecord, runs: Sequence[Run]) -> Question:
+    """What `compare` was asked, with what `options` changes."""
+    name = options.metric or record.metric
     if not name:
         raise InputError(f"{runs[0].folder.parent} has no {COMPARISON_FILE}, so give --metric and --mode.")
-    if request.select[1:]:
+    if options.select[1:]:
         raise InputError("for trials, select names one returned figure, which chooses among all the keys.")
-    select = next(iter(request.select), record.select)
+    select = next(iter(options.select), record.select)
     returned = {figure for run in runs for figure in run.figures}
-    for what, figure in ("metric", request.metric), ("figure to select by", request.select and select):
+    for what, figure in ("metric", options.metric), ("figure to select by", options.select and select):
         if figure and returned and figure not in returned:
             raise unknown_name(what, figure, returned)
     as_stored = record if name == record.metric else ComparisonRecord(record.name)
-    mode = metric_mode(name, request.mode or as_stored.mode)
+    mode = metric_mode(name, options.mode or as_stored.mode)
     metric = trial_metric(name, mode, runs, as_stored.bounds)
-    design = Design(record.paired if request.paired is None else request.paired, record.anytime)
+    design = Design(record.paired if options.paired is None else options.paired, record.anytime)
     question = Question(
-        metric, request.baselines or record.baselines, design, request.detect or as_stored.detect
+        metric, options.baselines or record.baselines, design, options.detect or as_stored.detect
     )
     ranges = {f"{PARAMS}{key}": ends for key, ends in record.ranges.items()}
     keys = list(ranges) or keys_to_choose([run.setting or {} for run in runs])
@@ -122,10 +122,10 @@ def question_for_trials(request: Request, record: ComparisonRecord, runs: Sequen
         return question
     if select == record.select and name != record.metric:  # Another metric changes no choice.
         select_mode = selecting_mode(
-            select, request.select_mode or record.select_mode, record.metric, record.mode
+            select, options.select_mode or record.select_mode, record.metric, record.mode
         )
     else:
-        given = request.select_mode or (record.select_mode if select == record.select else None)
+        given = options.select_mode or (record.select_mode if select == record.select else None)
         select_mode = selecting_mode(select, given, name, mode)
     chooser = metric if select == name else trial_metric(select, select_mode, runs)
     return replace(question, selected=keys, chooser=chooser, ranges=ranges)

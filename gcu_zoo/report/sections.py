@@ -12,7 +12,7 @@ from gcu_zoo.report.metrics import IMAGE_METRICS, Metric
 from gcu_zoo.report.question import (
     TUNING_SEED,
     Question,
-    Request,
+    ReportOptions,
     question_for_fits,
     question_for_trials,
     trial_metric,
@@ -63,19 +63,19 @@ class Collection:
         return run.folder.relative_to(self.root).as_posix()
 
 
-def collect(root: Path, request: Request) -> Collection:
+def collect(root: Path, options: ReportOptions) -> Collection:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the folder that holds the runs.")
     if not (runs := find_runs(root)):
         raise InputError(f"no runs under {root}: no folder there has a {RESULT_FILE}.")
     found = Collection(root, [], [run for run in runs if run.setting is None], [])
-    _add_fits(found, [run for run in runs if not run.is_trial], request)
+    _add_fits(found, [run for run in runs if not run.is_trial], options)
     by_folder = defaultdict(list)
     for run in runs:
         if run.is_trial:
             by_folder[comparison_folder(run.folder)].append(run)
     for folder, trials in by_folder.items():
-        _add_trials(found, folder, trials, request)
+        _add_trials(found, folder, trials, options)
     if not (runs := found.runs):
         raise InputError(f"all the trials under {root} are of earlier code. Call compare() again.")
     if all(run.status == FAILED for run in runs):
@@ -87,7 +87,7 @@ def collect(root: Path, request: Request) -> Collection:
     return found
 
 
-def _add_fits(found: Collection, runs: Sequence[Run], request: Request) -> None:
+def _add_fits(found: Collection, runs: Sequence[Run], options: ReportOptions) -> None:
     groups, repeats = group_runs(with_current_code_entries(runs))
     found.repeats += repeats
     members = defaultdict(list)
@@ -96,17 +96,17 @@ def _add_fits(found: Collection, runs: Sequence[Run], request: Request) -> None:
     alike = Counter(key[:2] for key in members)
     for (data, arch, digest), part in sorted(members.items()):
         title = f"{arch} on {data}" + (f" (data {digest[:8]})" if alike[data, arch] > 1 else "")
-        question = question_for_fits(request, [run for group in part for run in group.runs])
+        question = question_for_fits(options, [run for group in part for run in group.runs])
         found.sections.append(Section(title, part, question, list(IMAGE_METRICS.values())))
 
 
-def _add_trials(found: Collection, folder: Path, runs: Sequence[Run], request: Request) -> None:
+def _add_trials(found: Collection, folder: Path, runs: Sequence[Run], options: ReportOptions) -> None:
     stored = ComparisonRecord.read(folder)
     reasons = [stored and _why_left_out(run, stored) for run in runs]
     if not (runs := [run for run, reason in zip(runs, reasons, strict=True) if not reason]):
         return
     record = stored or ComparisonRecord("trials")
-    question = question_for_trials(request, record, runs)
+    question = question_for_trials(options, record, runs)
     asked = {metric.name: metric for metric in (question.metric, question.chooser) if metric}
     # Asking about another metric must not change which try was the best.
     of_tries = [record.metric, question.chooser.name] if question.chooser else [record.metric]

@@ -179,21 +179,21 @@ def hedges_g(ours: Sequence[float], baseline: Sequence[float]) -> float | None:
     return unbiasing * (fmean(ours) - fmean(baseline)) / pooled if has_spread else None
 
 
-def share_interval(
-    samples: Samples, part: Sequence[float], whole: Sequence[float], design: Design, alpha: float
-) -> tuple[float, float] | None:
-    """Fieller's interval for the ratio of two weighted sums of means: all the ratios that a test accepts.
+def share_of(
+    samples: Samples, part: Sequence[float], whole: Sequence[float], design: Design
+) -> tuple[float, float, float] | None:
+    """The ratio of two weighted sums of means, and the ends of its interval by Fieller's method.
 
     None where `whole` may be zero, because any ratio is then possible.
     """
     below = welch(*samples, weights=whole, design=design)
-    if below.p >= alpha:
+    if below.p >= ALPHA:
         return None
     share = welch(*samples, weights=part, design=design).estimate / below.estimate
 
     def acceptance(ratio: float) -> float:
         weights = [a - ratio * b for a, b in zip(part, whole, strict=True)]
-        return welch(*samples, weights=weights, design=design).p - alpha
+        return welch(*samples, weights=weights, design=design).p - ALPHA
 
     ends = []
     for direction in -1, 1:
@@ -201,7 +201,7 @@ def share_interval(
         if (outside := next((ratio for ratio in tried if acceptance(ratio) < 0), None)) is None:
             return None
         ends.append(float(optimize.brentq(acceptance, share, outside)))
-    return ends[0], ends[1]
+    return share, ends[0], ends[1]
 
 
 def fisher(ours: tuple[int, int], baseline: tuple[int, int], design: Design = FIXED) -> Test | None:

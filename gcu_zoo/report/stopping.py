@@ -8,7 +8,7 @@ from typing import TypeVar
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.baselines import check_baselines, find_pairs
 from gcu_zoo.report.groups import Group, label_and_sort
-from gcu_zoo.report.question import Request, question_for_fits
+from gcu_zoo.report.question import ReportOptions, question_for_fits
 from gcu_zoo.report.sections import Collection, Section, collect
 from gcu_zoo.report.selection import keep_best
 from gcu_zoo.report.statistics import FEWEST_SEEDS
@@ -30,9 +30,9 @@ def check_max_seeds(max_seeds: object) -> None:
         )
 
 
-def rival_settings(settings: Sequence[Setting], request: Request) -> list[Setting]:
+def rival_settings(settings: Sequence[Setting], options: ReportOptions) -> list[Setting]:
     """Those of a sweep's settings that `--select` will choose among. It refuses a sweep with no verdict."""
-    section = Section("", [Group(setting, []) for setting in settings], question_for_fits(request), [])
+    section = Section("", [Group(setting, []) for setting in settings], question_for_fits(options), [])
     label_and_sort(section.groups, section.question.selected)
     keep_best([section])
     check_baselines([section])
@@ -93,7 +93,7 @@ def further_seeds(
 
 
 def _read(root: Path) -> Collection:
-    found = collect(root, Request())
+    found = collect(root, ReportOptions())
     keep_best(found.sections)
     return found
 

@@ -13,7 +13,7 @@ from gcu_zoo.report.document import Block, Picture, as_markdown
 from gcu_zoo.report.latex import as_latex
 from gcu_zoo.report.own_files import OwnFiles
 from gcu_zoo.report.plots import section_plots
-from gcu_zoo.report.question import Request
+from gcu_zoo.report.question import ReportOptions
 from gcu_zoo.report.sections import Section, collect
 from gcu_zoo.report.selection import keep_best
 from gcu_zoo.report.summary import summary_rows
@@ -89,7 +89,7 @@ def load_report(
     """
     root = user_path(folder)
     found = collect(
-        root, Request(_names(baseline), metric, mode, _names(select), select_mode, detect, paired)
+        root, ReportOptions(_names(baseline), metric, mode, _names(select), select_mode, detect, paired)
     )
     keep_best(found.sections)
     judged = judge(found)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.groups import Group
-from gcu_zoo.report.question import TUNING_SEED, Request
+from gcu_zoo.report.question import TUNING_SEED, ReportOptions
 from gcu_zoo.report.stopping import (
     FIRST_SEEDS,
     check_max_seeds,
@@ -21,9 +21,9 @@ from gcu_zoo.yaml_files import read_yaml
 
 
 def automatic_plans(
-    file: Path, flags: Sequence[str], out: Path, jobs: int, request: Request, max_seeds: int
+    file: Path, flags: Sequence[str], out: Path, jobs: int, options: ReportOptions, max_seeds: int
 ) -> Iterator[Plan]:
-    """Run each plan before taking the next, and write `request` into `out` before the first."""
+    """Run each plan before taking the next, and write `options` into `out` before the first."""
     check_max_seeds(max_seeds)
     grid = plan_sweep(file, flags, out, jobs, seeds=1)
     if read_yaml(file).get("run_cap"):
@@ -37,7 +37,7 @@ def automatic_plans(
         older = (t for run in group.runs[:1] for t in grid.trials if t.is_same_as(replace(run, seed=t.seed)))
         return by_setting.get(identity(group.setting)) or next(older, None)
 
-    rivals = set(map(identity, rival_settings([comparable(t.setting) for t in grid.trials], request)))
+    rivals = set(map(identity, rival_settings([comparable(t.setting) for t in grid.trials], options)))
     kept = [trial for setting, trial in by_setting.items() if setting not in rivals]
     if rivals:
         yield grid.at_seeds([(trial, TUNING_SEED) for trial in grid.trials if trial not in kept])

@@ -38,7 +38,7 @@ def test_the_photos_kept_trials_give_the_verdicts_in_the_docs(tmp_path):
     page = (EXAMPLES.parent / "docs/compare.md").read_text(encoding="utf-8")
     for row in (row for row in report.rows if row["verdict"] != "baseline"):
         ends = (row[f"difference{end}"] for end in ("", "_low", "_high"))
-        assert "{}: {:+.2f} ({:+.2f} to {:+.2f})".format(row["verdict"], *ends) in page
+        assert "{}: {:+.2f} ({:+.2f} to {:+.2f})".format(row["verdict"], *ends) in page.replace("−", "-")
 
 
 def test_a_users_lightning_module_learns_the_table_and_its_callbacks_log(example):

@@ -72,6 +72,12 @@ def test_no_share_is_given_of_a_lead_that_is_not_there(runs):
     assert line.startswith("gcu has no proven lead over relu") and "+2.00 points (95% interval" in line
 
 
+def test_nothing_remains_where_the_twin_is_worse_than_the_baseline(runs):
+    for conv, mean in ("relu", 0.5), ("gcu", 0.52), ("monotone_gcu", 0.3):
+        row(runs, conv, mean)
+    assert controls(runs)[0].startswith("None of the lead of gcu over relu remains without oscillation")
+
+
 def test_two_seeds_of_the_twin_explain_nothing(runs):
     make_runs(runs, "relu", around(0.5))
     make_runs(runs, "gcu", around(0.6))

@@ -14,7 +14,7 @@ from gcu_zoo.report.statistics import (
     fisher,
     hedges_g,
     is_at_chance,
-    share_interval,
+    share_of,
     swing,
     welch,
 )
@@ -57,10 +57,10 @@ def test_the_interval_of_a_share_covers_the_true_one_as_often_as_it_says():
     random, covered = np.random.default_rng(0), 0
     for _ in range(300):
         base, full, twin = (random.normal(mean, sd, 5).tolist() for mean, sd in ((0, 1), (10, 2), (6, 0.5)))
-        low, high = share_interval([base, full, twin], (-1, 0, 1), (-1, 1, 0), Design(), 0.05)
+        _, low, high = share_of([base, full, twin], (-1, 0, 1), (-1, 1, 0), Design())
         covered += low < 0.6 < high
     assert covered / 300 == pytest.approx(0.95, abs=0.03)
-    assert share_interval([[0, 1, 2], [1, 2, 3], [5, 6, 7]], (-1, 0, 1), (-1, 1, 0), Design(), 0.05) is None
+    assert share_of([[0, 1, 2], [1, 2, 3], [5, 6, 7]], (-1, 0, 1), (-1, 1, 0), Design()) is None
 
 
 @pytest.mark.parametrize(
