@@ -31,6 +31,14 @@ def train(trial):
     (trial.folder / "pid").write_text(str(os.getpid()))
     return {"score": gcu_zoo.create_activation(trial.activation)(torch.rand(()))}
 
+def tuned(out, jobs):
+    def fit(trial):
+        return {"mse": (trial.label == "relu") + 1 + torch.rand(()) / 100, "val_mse": trial.params["lr"]}
+    search = {"tune": {"lr": (0.1, 1)}, "tries": 2, "select": "val_mse", "seeds": "auto"}
+    report = gcu_zoo.compare(fit, ["relu", "gcu"], out=out, metric="mse", jobs=jobs, **search)
+    assert report.rows[1]["verdict"] == "better"
+    return str(report)
+
 def go(out, jobs):
     return gcu_zoo.compare(train, ["relu", "mine"], out=out, metric="score", mode="max", seeds=3, jobs=jobs)
 """
@@ -65,6 +73,7 @@ if __name__ == "__main__":
     dask.config.set({"distributed.scheduler.allowed-failures": 0})  # Each further try costs an import.
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, Client(cluster), joblib.parallel_config(backend="dask"):
+        assert tuned("tuned", -1) == tuned("tuned_alone", 1)
         print(go("spread", -1))
     assert os.getpid() not in {int(file.read_text()) for file in pathlib.Path("spread").glob("*/pid")}
     pathlib.Path("mended").touch()
