@@ -94,6 +94,9 @@ class Dispatcher:
         if worker.is_broken() and (is_cluster or not is_elsewhere):
             yield from self._in_a_new_process(trials)
             return
+        if jobs == 1:  # Under Dask's backend, joblib would send even these to the cluster.
+            yield from map(worker, trials)
+            return
         if is_elsewhere:
             calls = (
                 delayed(run_packed)(str(trial.folder), packed(worker, [trial]), worker.caller, is_cluster)

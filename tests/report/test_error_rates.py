@@ -23,7 +23,7 @@ def test_false_verdicts_stay_rare_with_fixed_and_automatic_seeds(noise):
 
 def test_turning_to_ratios_on_the_way_adds_no_false_verdicts():
     false = ratios = 0
-    # These errors come to span tenfold at about ten seeds.
+    # Such errors seldom span tenfold at three seeds, and mostly do at thirty.
     for ours, theirs in np.random.default_rng(0).lognormal(0, 0.6, (300, 2, 30)).tolist():
         tests = [difference_of(ours[:n], theirs[:n], Design(anytime=True)).test for n in range(3, 31)]
         false += min(test.p for test in tests) < 0.05
