@@ -166,7 +166,7 @@ def test_a_kept_result_counts_only_for_its_own_setting_and_seed(cli):
     Path("mine.yaml").write_text("model: {weight_decay: 0.1}\nseed_everything: 7")
     changed = plan(file, "--config", "mine.yaml")
     assert [(t.seed, t.status) for t in changed.trials] == [(0, "waiting"), (1, "waiting")]
-    assert changed.trials[1].folder != second.folder and "not in this grid: 1" in changed.notes[0]
+    assert changed.trials[1].folder != second.folder and changed.other_runs == 1
 
     keep_result(second)
     done = cli("sweep", file, "--out", "out")
