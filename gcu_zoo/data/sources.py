@@ -21,7 +21,7 @@ from gcu_zoo.data.label_tables import FOLDERS, LabelChoice
 from gcu_zoo.data.layout import read_layout
 from gcu_zoo.data.registry import dataset_defaults, dataset_factory
 from gcu_zoo.data.split_names import UNSPLIT
-from gcu_zoo.data.splits import hold_out, joined_groups, seen_before, without_seen
+from gcu_zoo.data.splits import hold_out, joined_groups, without_seen
 from gcu_zoo.data.table_search import table_path
 from gcu_zoo.data.unlabelled import UNLABELLED, unlabelled_images
 from gcu_zoo.data.user_datasets import read_datasets
@@ -139,30 +139,18 @@ def _kept_apart(
 def _benchmark_folder(dataset: str, root: Path, split_seed: int, workers: int) -> Source:
     """Its official splits stay whole, so that scores compare with the published ones."""
     source, _ = _read_folder(root, LabelChoice(FOLDERS))
-    parts, images = source.parts, source.images
-    _compare_with_official(dataset, root, len(source.classes), list(parts))
-    if UNSPLIT in parts:
-        return _kept_apart(source, [], split_seed, workers)
-    if "test" not in parts:  # Imagenette's official test split is named val
-        parts["test"] = parts.pop("val")
-    _, count, example = seen_before(parts["test"], parts["train"], images.content_keys(workers), images.name)
-    if count:
-        found = f"{count} test images are copies of train images"
-        warnings.warn(f"{found}, and stay in {dataset}'s official test split: {example}.", stacklevel=1)
-    return source
-
-
-def _compare_with_official(dataset: str, root: Path, num_classes: int, splits: list[str]) -> None:
+    splits, found, expected = list(source.parts), len(source.classes), dataset_defaults(dataset).num_classes
     advice = "For other images, set data.dataset to folder."
-    expected = dataset_defaults(dataset).num_classes
-    if splits == ["train"] or (splits == [UNSPLIT] and num_classes != expected):
+    if splits == ["train"] or (splits == [UNSPLIT] and found != expected):
         raise InputError(f"{root} lacks the train/ and test/ (or val/) folders of {dataset}. {advice}")
+    if found != expected:
+        warnings.warn(f"{root} has {found} classes, but {dataset} has {expected}. {advice}", stacklevel=1)
     if splits == [UNSPLIT]:
         warnings.warn(f"{root} has no splits: a fifth stands in for {dataset}'s test split.", stacklevel=1)
-    if num_classes != expected:
-        warnings.warn(
-            f"{root} has {num_classes} classes, but {dataset} has {expected}. {advice}", stacklevel=1
-        )
+        return _kept_apart(source, [], split_seed, workers)
+    if "test" not in splits:  # Imagenette's official test split is named val
+        source.parts["test"] = source.parts.pop("val")
+    return source
 
 
 def _from_torchvision(dataset: str, root: Path, workers: int) -> Source:

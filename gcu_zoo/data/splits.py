@@ -80,28 +80,20 @@ def without_seen(
         warnings.warn("all test images are in val too, so the test split serves as val.", stacklevel=1)
         parts = {split: indices for split, indices in parts.items() if split != "val"}
     for split in (split for split in ("val", "test") if split in parts):
-        is_seen, count, example = seen_before(parts[split], np.concatenate([*kept.values()]), groups, name)
+        held_out, seen = parts[split], np.concatenate([*kept.values()])
+        is_seen = np.isin(groups[held_out], groups[seen])
         if is_seen.any():
             kind = "copies of, or in a group with," if has_groups else "copies of"
+            count = f"{is_seen.sum():,} of the {len(held_out):,}"
             found = f"{count} {split} images are {kind} {' or '.join(kept)} images"
+            later = held_out[is_seen][0]
+            example = f"{name(later)} goes with {name(seen[groups[seen] == groups[later]][0])}"
             advice = f" {_NO_GROUPS}" if has_groups else ""
             if is_seen.all():
                 raise InputError(f"{found}, so none is left to score: {example}.{advice}")
             warnings.warn(f"{found}, and are left out of the score: {example}.{advice}", stacklevel=1)
-        kept[split] = parts[split][~is_seen]
+        kept[split] = held_out[~is_seen]
     return kept
-
-
-def seen_before(
-    held_out: np.ndarray, seen: np.ndarray, groups: np.ndarray, name: Callable[[int], str]
-) -> tuple[np.ndarray, str, str]:
-    """Which held-out images share a group with a seen one; and in words, how many, and an example."""
-    is_seen = np.isin(groups[held_out], groups[seen])
-    if not is_seen.any():
-        return is_seen, "", ""
-    later = held_out[is_seen][0]
-    example = f"{name(later)} goes with {name(seen[groups[seen] == groups[later]][0])}"
-    return is_seen, f"{is_seen.sum():,} of the {len(held_out):,}", example
 
 
 def assign_splits(

@@ -100,5 +100,4 @@ def test_a_split_that_is_a_copy_of_another(tmp_path):
 def test_a_benchmark_keeps_its_splits_whole(tmp_path):
     write_splits(tmp_path, list("abcdefghij"), train=2, test=1)
     shutil.copy(tmp_path / "train/a/000.png", tmp_path / "test/a/copy.png")
-    with pytest.warns(UserWarning, match="1 of the 11 test images .* stay in cifar10's official"):
-        assert len(seen(load(tmp_path, "cifar10"))["test"]) == 11
+    assert len(seen(load(tmp_path, "cifar10"))["test"]) == 11
