@@ -7,9 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from gcu_zoo.data.augment import Augmentation, to_images
-from gcu_zoo.data.auto_augment import AutoAugment
-from gcu_zoo.data.mixing import Mixing
+from gcu_zoo.data.augment import Augmentation, AutoAugment, Mixing, to_images
 from gcu_zoo.errors import InputError
 from gcu_zoo.scores import IGNORED_LABEL
 

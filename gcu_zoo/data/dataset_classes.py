@@ -14,8 +14,7 @@ class Origin(NamedTuple):
     """An item's class, in the innermost Dataset that it comes from."""
 
     name: str
-    number: int
-    is_unchanged: bool  # whether the item's label is still that number
+    is_unchanged: bool  # whether the item's label is still that Dataset's number for it
 
 
 def class_names(dataset: Any, label_key: Any) -> list[str] | None:
@@ -23,6 +22,17 @@ def class_names(dataset: Any, label_key: Any) -> list[str] | None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return None if getattr(dataset, "target_transform", None) else _own_names(dataset, label_key)
+
+
+def have_one_numbering(datasets: list[Any], label_key: Any) -> bool:
+    """Whether a number means the same class in all of these Datasets, and in all that they hold."""
+
+    def numbered(dataset: Any) -> set[tuple[int, str]]:
+        names = _own_names(dataset, label_key)
+        return set(enumerate(names)) if names else set().union(*map(numbered, _held_by(dataset)))
+
+    pairs = set().union(*map(numbered, datasets))
+    return len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
 
 
 def item_origins(dataset: Any, label_key: Any, labels: Sequence[Label]) -> list[Origin | None]:
@@ -42,7 +52,7 @@ def item_origins(dataset: Any, label_key: Any, labels: Sequence[Label]) -> list[
             return found
         names = _own_names(dataset, label_key)
         if names is None:  # a user's wrapper, such as one that adds a transform
-            held: list[Any] = [v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, Dataset)]
+            held = _held_by(dataset)
             is_wrapper = len(held) == 1 and hasattr(held[0], "__len__") and len(held[0]) == len(dataset)
             return trace(held[0], items, True) if is_wrapper else {}
         may_change = is_wrapped or getattr(dataset, "target_transform", None)
@@ -51,11 +61,16 @@ def item_origins(dataset: Any, label_key: Any, labels: Sequence[Label]) -> list[
             number = labels[place] if numbers is None else int(numbers[index])
             if isinstance(number, int) and 0 <= number < len(names):
                 is_unchanged = number == labels[place] and not (may_change and numbers is None)
-                found[place] = Origin(names[number], number, is_unchanged)
+                found[place] = Origin(names[number], is_unchanged)
         return found
 
     origins = trace(dataset, {place: place for place in range(len(labels))}, False)
     return [origins.get(place) for place in range(len(labels))]
+
+
+def _held_by(dataset: Any) -> list[Any]:
+    values = [v if isinstance(v, list | tuple) else [v] for v in getattr(dataset, "__dict__", {}).values()]
+    return [value for its_values in values for value in its_values if isinstance(value, Dataset)]
 
 
 def _own_names(dataset: Any, label_key: Any) -> list[str] | None:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from gcu_zoo.data.decoding import Picture, opened_image, readable_formats
-from gcu_zoo.data.label_tables import is_label_name
+from gcu_zoo.data.label_tables import NO_COLUMN, LabelChoice, is_group_name, is_label_name
 from gcu_zoo.errors import InputError
 
 Label = int | str | None
@@ -19,20 +19,24 @@ _IMAGE_KEYS = ("image", "img", "pixel_values")
 _CHANNELS = (1, 3, 4)
 
 
-def item_keys(item: Any, image_key: str | None, label_key: str | None) -> tuple[Any, Any]:
-    """Where items like this one hold the image and the label. The latter is None if they hold none."""
+def item_keys(item: Any, choice: LabelChoice, label_key: str | None) -> tuple[Any, Any, Any]:
+    """Where items like this one hold the image, the label and the group. The last two may be None."""
+    keys = list(item) if isinstance(item, Mapping) else []
+    group = choice.group_column or next((k for k in keys if is_group_name(str(k)) and k != label_key), None)
+    if group not in (*keys, None, NO_COLUMN):
+        raise InputError(f"data.group_column is {group!r}, so it must be a dict with that key.")
     if isinstance(item, tuple | list):
-        return 0, 1 if len(item) > 1 else None
+        return 0, 1 if len(item) > 1 else None, None
     if not isinstance(item, Mapping):
         raise InputError(f"an item must be an (image, label) pair or a dict, not a {type(item).__name__}.")
-    usual = [key for key in item if str(key).lower() in _IMAGE_KEYS]
-    pictures = usual or [key for key, value in item.items() if _is_picture(value)] or list(item)
-    image = _one_key("data.file_column", image_key, pictures, item)
-    others = [key for key in item if key != image]
+    usual = [key for key in keys if str(key).lower() in _IMAGE_KEYS]
+    pictures = usual or [key for key in keys if _is_picture(item[key])] or keys
+    image = _one_key("data.file_column", choice.file_column or None, pictures, item)
+    others = [key for key in keys if key not in (image, group)]
     if not others or (label_key and label_key not in item):
-        return image, None
+        return image, None, None
     labels = [key for key in others if is_label_name(str(key))] or others
-    return image, _one_key("data.label_column", label_key, labels, item)
+    return image, _one_key("data.label_column", label_key, labels, item), group if group in keys else None
 
 
 def as_label(value: Any) -> Label:

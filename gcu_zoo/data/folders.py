@@ -5,14 +5,14 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gcu_zoo.data.decoding import READABLE_SUFFIXES, UNREADABLE_SUFFIXES, suffix_of, unsupported_format
-from gcu_zoo.data.split_names import SPLITS, UNSPLIT, split_named
+from gcu_zoo.data.split_names import SPLITS, split_named
 from gcu_zoo.errors import InputError
 from gcu_zoo.runs.folder import RECORD_FILE, RunFolder
 
-Entry = os.DirEntry[str]
-ClassFiles = dict[str, list[str]]
+DirEntry = os.DirEntry[str]
 
 _SYSTEM_NAMES = frozenset(
     {
@@ -31,33 +31,42 @@ _LAYOUTS = (
 )
 
 
+class Entry(NamedTuple):
+    """An image's label and split, with the table and the row that give them, unless its folder does."""
+
+    path: str
+    label: str
+    split: str | None
+    table: Path | None = None
+    row: int | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.table}, row {self.row}" if self.table else self.path
+
+
 @dataclass
 class Layout:
-    splits: dict[str, ClassFiles]  # the first is the training split, or UNSPLIT
+    entries: list[Entry] = field(default_factory=list)
+    has_train_folder: bool = False
     unlabelled: dict[str, Path] = field(default_factory=dict)  # split folders that have no class folders
     notes: list[str] = field(default_factory=list)  # the warnings to give, if this layout is the one used
     groups: dict[str, list[str]] = field(default_factory=dict)  # by path, such as the image's patient
 
     @property
-    def training(self) -> ClassFiles:
-        return next(iter(self.splits.values()))
+    def classes(self) -> list[str]:
+        return sorted({entry.label for entry in self.entries if entry.split == "train"})
 
     @property
-    def class_of(self) -> dict[str, str]:
-        return {path: name for _, name, path in self.files()}
-
-    def files(self) -> Iterator[tuple[str, str, str]]:
-        """Each image's split, class and path, in the order that numbers the images."""
-        for split, files in self.splits.items():
-            yield from ((split, name, path) for name, paths in files.items() for path in paths)
-
-    def put_in_order(self) -> None:
-        self.splits = {split: self.splits[split] for split in (UNSPLIT, *SPLITS) if split in self.splits}
+    def is_unsplit(self) -> bool:
+        """Whether a fifth is to be held out. A train/ with nothing beside it is more likely a mistake."""
+        is_alone = self.has_train_folder and not self.unlabelled
+        return not is_alone and all(entry.split == "train" for entry in self.entries)
 
 
 def walk_images(
     folder: str | Path, _parents: tuple[Path, ...] = (), on_error: Callable[[OSError], None] | None = None
-) -> Iterator[Entry]:
+) -> Iterator[DirEntry]:
     """Every image at any depth, in name order, with those in formats that we can't read. Follows links."""
     real = Path(folder).resolve()
     if any(parent.is_relative_to(real) for parent in _parents):  # a link back up the tree
@@ -91,29 +100,24 @@ def all_images(folder: Path) -> list[str]:
 
 
 def scan_layout(root: Path) -> Layout:
-    """Each split's files by class folder. Class folders alone are the one split UNSPLIT."""
-    layout = Layout({})
-    (first_split, first), *held_out = _split_folders(root, layout.notes).items()
-    training = layout.splits[first_split] = _scan_classes(first, layout.notes)
+    """The images by their class folders. Class folders alone are all for training."""
+    layout = Layout()
+    (_, first), *held_out = _split_folders(root, layout.notes).items()
+    training = _scan_classes(first, layout.notes)
     if len(training) < 2:
-        raise InputError(
-            f"{first} has {len(training)} class folders, and training needs 2 or more: {_LAYOUTS}."
-        )
+        raise InputError(f"{first} has {len(training)} class folders, and training needs 2: {_LAYOUTS}.")
     for name, files in training.items():
         if not files:
             raise InputError(f"class folder {first / name} has no images.")
+        layout.entries += [Entry(path, name, "train") for path in files]
     for split, folder in held_out:
-        if _is_unlabelled(folder, list(training)):
+        # Its images may lie loose, or in one folder such as `images`.
+        if len(subfolders(folder)) <= 1 and not has_class_folders(folder, [*training]) and has_images(folder):
             layout.unlabelled[split] = folder
         else:
-            layout.splits[split] = scan_held_out(folder, list(training), first, layout.notes)
+            layout.entries += scan_held_out(folder, [*training], first, layout.notes)
+    layout.has_train_folder = first != root
     return layout
-
-
-def labelled_split_folder(root: Path, split: str, classes: list[str]) -> Path | None:
-    """The folder of a held-out split, if it has a folder for any of these classes."""
-    folder = next((folder for folder in subfolders(root) if split_named(folder.name) == split), None)
-    return folder if folder and _has_class_folders(folder, classes) else None
 
 
 def class_matcher(classes: list[str]) -> Callable[[str], str | None]:
@@ -129,7 +133,7 @@ def class_matcher(classes: list[str]) -> Callable[[str], str | None]:
     return class_named
 
 
-def checked_image(image: Entry | str) -> str:
+def checked_image(image: DirEntry | str) -> str:
     """The path, if it is that of a file in a format that we read."""
     path = os.fspath(image)
     if suffix_of(path) not in READABLE_SUFFIXES:
@@ -139,12 +143,7 @@ def checked_image(image: Entry | str) -> str:
     return path
 
 
-def _is_unlabelled(folder: Path, classes: list[str]) -> bool:
-    """Whether its images lie loose, or in one folder such as `images`."""
-    return len(subfolders(folder)) <= 1 and not _has_class_folders(folder, classes) and has_images(folder)
-
-
-def _has_class_folders(folder: Path, classes: list[str]) -> bool:
+def has_class_folders(folder: Path, classes: list[str]) -> bool:
     class_named = class_matcher(classes)
     return any(class_named(composed(inner.name)) for inner in subfolders(folder))
 
@@ -161,7 +160,7 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
             if "train" in inner and inner & {"val", "test"}:
                 raise InputError(f"{folder} holds splits, so it isn't a class of {root}: {_LAYOUTS}.")
         _note_split_like_classes(others, notes)
-        return {UNSPLIT: root}
+        return {"train": root}
     splits: dict[str, Path] = {}
     for folder in named:
         if (twin := splits.setdefault(str(split_named(folder.name)), folder)) != folder:
@@ -186,8 +185,8 @@ def _note_split_like_classes(folders: list[Path], notes: list[str]) -> None:
         )
 
 
-def _scan_classes(folder: Path, notes: list[str]) -> ClassFiles:
-    classes: ClassFiles = {}
+def _scan_classes(folder: Path, notes: list[str]) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = {}
     for subfolder in subfolders(folder):
         name = composed(subfolder.name)
         if any("\ud800" <= letter <= "\udfff" for letter in name):
@@ -198,18 +197,17 @@ def _scan_classes(folder: Path, notes: list[str]) -> ClassFiles:
     return classes
 
 
-def scan_held_out(folder: Path, classes: list[str], origin: Path, notes: list[str]) -> ClassFiles:
-    """The files of each training class. `origin` is the folder or the table that has those classes."""
-    found: ClassFiles = {name: [] for name in classes}
-    class_named = class_matcher(classes)
+def scan_held_out(folder: Path, classes: list[str], origin: Path, notes: list[str]) -> list[Entry]:
+    """The images in a split's class folders. `origin` is the folder or the table that has the classes."""
+    found, class_named = [], class_matcher(classes)
     for name, files in _scan_classes(folder, notes).items():
         if not files:
             notes.append(f"class folder {folder / name} has no images.")
         elif (known := class_named(name)) is None:
             raise InputError(f"class {folder / name} is not in {origin}, so it can't be learnt.")
         else:
-            found[known] += files
-    if not any(found.values()):
+            found += [Entry(path, known, split_named(folder.name)) for path in files]
+    if not found:
         raise InputError(f"{folder} has no images.")
     return found
 
@@ -222,7 +220,7 @@ def subfolders(folder: Path) -> list[Path]:
     return [Path(entry.path) for entry in entries if entry.is_dir() and not _holds_runs(entry)]
 
 
-def _holds_runs(entry: Entry) -> bool:
+def _holds_runs(entry: DirEntry) -> bool:
     """Training from inside the data's folder leaves its runs, with their pictures, beside the classes."""
     if not entry.is_dir():
         return False
@@ -231,7 +229,7 @@ def _holds_runs(entry: Entry) -> bool:
     return any(RunFolder(record.parent).config_file.exists() for record in records)
 
 
-def visible_entries(folder: str | Path) -> list[Entry]:
+def visible_entries(folder: str | Path) -> list[DirEntry]:
     with os.scandir(folder) as entries:
         visible = [
             entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _SYSTEM_NAMES
@@ -239,7 +237,7 @@ def visible_entries(folder: str | Path) -> list[Entry]:
     return sorted(visible, key=lambda entry: composed(entry.name))
 
 
-def _is_readable(entry: Entry) -> bool:
+def _is_readable(entry: DirEntry) -> bool:
     return suffix_of(entry.name) in READABLE_SUFFIXES
 
 

@@ -62,10 +62,10 @@ class ImageNames:
         return (self.at_path(name, folder) or self.ending_in(name)) if name else []
 
     def of_split(
-        self, names: list[str], classes: list[list[str]], folder: Path, split: str | None
+        self, listed: list[tuple[str, list[str]]], folder: Path, split: str | None
     ) -> list[list[str]]:
-        """The images that each of one split's names could mean. `classes` has what may be each's folder."""
-        found = {name: self.at_path(name, folder) for name in set(names) - {""}}
+        """The images that each of one split's names could mean. A name comes with its possible labels."""
+        found = {name: self.at_path(name, folder) for name, _ in listed if name}
         by_ends = {name: self.ending_in(name) for name, paths in found.items() if not paths}
         # Each split's folder may have its own 7.png. The names keep to one kind of folder, so that one
         # that is missing there isn't silently taken from another.
@@ -76,10 +76,10 @@ class ImageNames:
         def at_home(paths: list[str]) -> list[str]:
             return [path for path in paths if not is_confined or self.split_of(path) == homes[0]]
 
-        def meant(name: str, its_classes: list[str]) -> list[str]:
+        def meant(name: str, labels: list[str]) -> list[str]:
             paths = found.get(name, [])
             if len(paths) > 1:  # each class's folder may have its own 001.png
-                in_class = (at_home(self.ending_in(f"{label}/{name}", exactly=True)) for label in its_classes)
+                in_class = (at_home(self.ending_in(f"{label}/{name}", exactly=True)) for label in labels)
                 paths = next(filter(None, in_class), paths)
             if len(paths) == 2:  # names may differ only in their letter case
                 spelt = re.split(r"[/\\]", name)[-1]
@@ -87,7 +87,7 @@ class ImageNames:
             return paths
 
         found |= {name: at_home(paths) for name, paths in by_ends.items()}
-        return list(map(meant, names, classes))
+        return [meant(name, labels) for name, labels in listed]
 
     def split_of(self, path: str) -> str | None:
         """The split that the folders between the root and a file mention."""

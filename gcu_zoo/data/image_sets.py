@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from gcu_zoo.data.cache import cached_array
-from gcu_zoo.data.decoding import Picture, PixelRange, deep_values, opened_image, read_image, to_rgb
+from gcu_zoo.data.decoding import Picture, deep_values, opened_image, to_rgb
 from gcu_zoo.data.framing import Framing
 from gcu_zoo.data.stream_cache import StreamCache
 from gcu_zoo.data.workers import check_workers_start, in_chunks, map_in_workers, progress_bar
@@ -58,11 +58,6 @@ class ImageSet(ABC):
         """Its name without the path to the data set."""
         return self.name(index)
 
-    def image(self, index: int, pixel_range: PixelRange | None) -> Image.Image:
-        """One image in RGB, at its own size."""
-        with self.original(index) as picture:
-            return to_rgb(picture, pixel_range)
-
     def usable_workers(self, workers: int) -> int:
         return workers
 
@@ -70,7 +65,8 @@ class ImageSet(ABC):
         """uint8, (len(indices), size, size, 3)."""
 
         def decode(index: int) -> np.ndarray:
-            return framing.pixels(self.image(index, framing.pixel_range))
+            with self.original(index) as picture:
+                return framing.pixels(to_rgb(picture, framing.pixel_range))
 
         squares = [cache.pixels(i, partial(decode, i)) if cache else decode(i) for i in indices.tolist()]
         return torch.from_numpy(np.stack(squares))
@@ -170,9 +166,6 @@ class FileImages(ImageSet):
 
     def original(self, index: int) -> AbstractContextManager[Picture]:
         return opened_image(self.paths[index])
-
-    def image(self, index: int, pixel_range: PixelRange | None) -> Image.Image:
-        return read_image(self.paths[index], pixel_range)
 
     def name(self, index: int) -> str:
         return self.paths[index]

@@ -17,7 +17,7 @@ from filelock import FileLock
 from gcu_zoo.data.cache import cache_folder
 from gcu_zoo.data.folders import has_images
 from gcu_zoo.data.image_sets import ArrayImages, FileImages, ImageSet
-from gcu_zoo.data.label_tables import FOLDERS, LabelChoice
+from gcu_zoo.data.label_tables import LabelChoice
 from gcu_zoo.data.layout import read_layout
 from gcu_zoo.data.registry import dataset_defaults, dataset_factory
 from gcu_zoo.data.split_names import UNSPLIT
@@ -54,8 +54,8 @@ def load_source(
     dataset: str, root: str | Path | None, split_seed: int, choice: LabelChoice, workers: int = 0
 ) -> Source:
     if factory := dataset_factory(dataset):
-        if choice.labels or choice.split_column:
-            key = "labels" if choice.labels else "split_column"
+        if choice.tables or choice.from_folders or choice.split_column:
+            key = "split_column" if choice.split_column else "labels"
             raise InputError(f"{dataset} has its own labels and splits, so data.{key} can't be set.")
         given = None if root is None else str(root)
         classes, items, labels, parts = read_datasets(dataset, factory, given, choice, split_seed, workers)
@@ -115,12 +115,12 @@ def _unlabelled(root: Path, split_seed: int, workers: int) -> Source:
 def _read_folder(root: Path, choice: LabelChoice) -> tuple[Source, list[list[str]]]:
     """The images in the splits that the folder has, and the names of each one's groups."""
     layout = read_layout(root, choice)
-    splits, names, paths = zip(*layout.files(), strict=True)
-    number_of = {name: number for number, name in enumerate(layout.training)}
-    labels = np.array([number_of[name] for name in names], np.int64)
-    parts = {split: np.flatnonzero(np.array(splits) == split) for split in layout.splits}
-    source = Source(list(layout.training), FileImages(root, list(paths)), labels, parts)
-    return source, [layout.groups.get(path, []) for path in paths]
+    paths, classes = [entry.path for entry in layout.entries], layout.classes
+    number_of = {name: number for number, name in enumerate(classes)}
+    labels = np.array([number_of[entry.label] for entry in layout.entries], np.int64)
+    splits = [UNSPLIT] * len(paths) if layout.is_unsplit else [entry.split for entry in layout.entries]
+    parts = {str(split): np.flatnonzero(np.array(splits) == split) for split in dict.fromkeys(splits)}
+    return Source(classes, FileImages(root, paths), labels, parts), [layout.groups.get(p, []) for p in paths]
 
 
 def _kept_apart(
@@ -138,7 +138,7 @@ def _kept_apart(
 
 def _benchmark_folder(dataset: str, root: Path, split_seed: int, workers: int) -> Source:
     """Its official splits stay whole, so that scores compare with the published ones."""
-    source, _ = _read_folder(root, LabelChoice(FOLDERS))
+    source, _ = _read_folder(root, LabelChoice(from_folders=True))
     splits, found, expected = list(source.parts), len(source.classes), dataset_defaults(dataset).num_classes
     advice = "For other images, set data.dataset to folder."
     if splits == ["train"] or (splits == [UNSPLIT] and found != expected):

@@ -5,7 +5,7 @@ import json
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -47,7 +47,7 @@ def _workbook_sheets(path: Path, limit: int | None) -> list[list[Row]]:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs record too small a size, which would drop rows
-            return [list(islice(_filled_rows(sheet.values), limit)) for sheet in sheets]
+            return [_filled_rows(islice(sheet.values, limit)) for sheet in sheets]
         except Exception as error:  # a damaged workbook can raise nearly anything
             raise InputError(f"{path} is damaged, locked by a password, or no Excel workbook.") from error
 
@@ -63,8 +63,17 @@ def _text_rows(path: Path, limit: int | None) -> list[Row]:
         if path.suffix.lower() in (*_JSON_SUFFIXES, ".json") or "".join(head).lstrip().startswith('{"'):
             return _json_rows(path, islice(lines, limit))
         delimiter = _delimiter(head, _DELIMITERS + " " * (path.suffix.lower() == ".txt"))
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-        return list(islice(_filled_rows(_naming_faults(path, reader)), limit))
+        records = []
+        try:
+            for cells in islice(
+                csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), limit
+            ):
+                records.append(cells)  # noqa: PERF402 (an error needs their count)
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, row {len(records) + 1}: {error}. Check its quotation marks."
+            ) from error
+        return _filled_rows(records)
 
 
 def _delimiter(lines: list[str], choices: str) -> str:
@@ -80,36 +89,25 @@ def _delimiter(lines: list[str], choices: str) -> str:
     return max(choices, key=lines_alike)
 
 
-def _naming_faults(path: Path, reader: Iterable[list[str]]) -> Iterator[list[str]]:
-    rows_read = 0
-    try:
-        for cells in reader:
-            rows_read += 1
-            yield cells
-    except csv.Error as error:
-        raise InputError(f"{path}, row {rows_read + 1}: {error}. Check its quotation marks.") from error
-
-
-def _filled_rows(rows: Iterable[Iterable[object]]) -> Iterator[Row]:
-    for number, values in enumerate(rows, 1):
-        if any(cells := [_cell(value) for value in values]):
-            yield Row(number, cells)
+def _filled_rows(records: Iterable[Iterable[object]], start: int = 1) -> list[Row]:
+    rows = (Row(number, [_cell(value) for value in values]) for number, values in enumerate(records, start))
+    return [row for row in rows if any(row.cells)]
 
 
 def _json_rows(path: Path, lines: Iterable[str]) -> list[Row]:
-    records = {}
+    records = []
     for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                record = json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda _: None)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(f"{path}, row {number}: JSON Lines needs one JSON object on each line.")
-            records[number] = record
-    keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = [Row(number, [_cell(record.get(key)) for key in keys]) for number, record in records.items()]
-    return [Row(0, [_cell(key) for key in keys]), *(row for row in rows if any(row.cells))]
+        try:
+            record = json.loads(
+                line.strip() or "{}", parse_int=str, parse_float=str, parse_constant=lambda _: None
+            )
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, row {number}: JSON Lines needs one JSON object on each line.")
+        records.append(record)
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    return _filled_rows([keys, *(map(record.get, keys) for record in records)], start=0)
 
 
 def _cell(value: object) -> str:

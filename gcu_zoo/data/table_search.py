@@ -8,7 +8,15 @@ from typing import Any
 
 from gcu_zoo.data.folders import all_images, subfolders, visible_entries
 from gcu_zoo.data.image_names import ImageNames
-from gcu_zoo.data.label_tables import FOLDERS, LabelChoice, LabelTable, has_image_suffix
+from gcu_zoo.data.label_tables import (
+    FOLDERS,
+    NO_COLUMN,
+    SAMPLE_ROWS,
+    LabelChoice,
+    LabelTable,
+    has_image_suffix,
+    split_of_table,
+)
 from gcu_zoo.data.split_names import split_within, words_of
 from gcu_zoo.data.table_files import TABLE_SUFFIXES
 from gcu_zoo.errors import InputError
@@ -17,45 +25,52 @@ from gcu_zoo.files import user_path
 _TEXT_SUFFIXES = (".txt", ".json")  # such a file is more often something else than a table
 _NOT_LABELS = {"submission", "submissions", "prediction", "predictions", "readme", "license", "licence"}
 _PREDICT_COLUMNS = ["path", "rank", "class", "probability"]  # what `gcu-zoo predict` writes
-_FIRST_ROWS = 1000  # they tell whether a table is about the images, and some other table may be huge
-CHOICES = f"to the table that has them, or to {FOLDERS} if the folders are the classes"
+SET_LABELS = f"set data.labels to the table of labels, or to {FOLDERS} if the folders are the classes."
 
 
 def read_tables(root: Path, choice: LabelChoice) -> tuple[list[LabelTable], list[str]]:
-    """The tables that name images, and a sentence on each that seems to list images but names none.
-
-    Beside those that `data.labels` names, only tables of the splits that they lack count.
-    """
-    if choice.labels == FOLDERS and not choice.named_columns:
+    """The tables that name images, and a sentence on each that seems to list images but names none."""
+    if choice.from_folders and not choice.named_columns:
         return [], []
     paths = [table_path(name, root) for name in choice.tables]
     beside = [path for path in _files_beside(root) if not any(map(path.samefile, paths))]
     images = ImageNames(root, all_images(root) if paths or beside else [])
     named = [LabelTable.read(path, images, choice, is_named=True) for path in paths]
     given = {split for table in named for split in table.splits}
-    claimed = {path for table in named for found in table.row_images for path in found}
     tables, strangers = [*named], []
-    # Many files in a folder that are named after images are notes on each, such as its boxes.
-    namesakes = Counter(path.parent for path in beside if images.ending_in(path.stem))
-    for path in beside:
-        is_note = namesakes[path.parent] > 2 and images.ending_in(path.stem)
-        if is_note or (split_within(path.stem) or images.split_of(str(path)) or "train") in given:
-            continue
-        if path.name.lower().endswith(_TEXT_SUFFIXES) and not _lists_images(path, images):
-            continue
+    for path in _likely_tables(beside, images):
         try:
-            start = LabelTable.read(path, images, choice, limit=_FIRST_ROWS)
-            if start.columns == _PREDICT_COLUMNS:
-                continue
-            if start.file_columns:
-                table = LabelTable.read(path, images, choice)
-                if not claimed or all(map(claimed.isdisjoint, table.row_images)):
+            start = LabelTable.read(path, images, choice, limit=SAMPLE_ROWS)  # some other table may be huge
+            if start.file_columns and start.columns != _PREDICT_COLUMNS:
+                if _adds_to(table := LabelTable.read(path, images, choice), named):
                     tables.append(table)
-            elif _seems_to_list_images(start):
+            elif not start.file_columns and _seems_to_list_images(start):
                 strangers.append(f"{path} seems to list images, but names none of those under {root}.")
         except InputError as error:
-            raise InputError(f"{error} If it has no labels, set data.labels {CHOICES}.") from error
+            # Naming a table settles that an unreadable one isn't meant, unless it is another split's.
+            if (split_of_table(path, images) or "train") not in given:
+                raise InputError(f"{error} If it has no labels, {SET_LABELS}") from error
+    for key, name in choice.named_columns:
+        if not any(table.columns_named(name) for table in tables):
+            has = "; ".join(f"{table.path} has {table.listed()}" for table in tables[:3])
+            fault = (
+                f"{key} is {name!r}, but the columns lack it: {has or f'no table in {root} names images'}."
+            )
+            raise InputError(" ".join([fault, *strangers, "data.labels can list the tables."]))
     return tables, strangers
+
+
+def _adds_to(table: LabelTable, named: list[LabelTable]) -> bool:
+    """Beside the named tables, another counts only for groups, or for a new split of images without one."""
+    if named and table.group_columns and not any(table.row_splits):
+        return True
+    has_all_splits = table.choice.split_column == NO_COLUMN
+    for other in named:
+        rows = zip(other.row_images, other.row_splits, strict=True)
+        settled = {path for paths, split in rows if split or has_all_splits for path in paths}
+        if table.splits <= other.splits or not all(map(settled.isdisjoint, table.row_images)):
+            return False
+    return True
 
 
 def table_path(name: str, root: Path | None) -> Path:
@@ -104,6 +119,15 @@ def _files_beside(root: Path) -> list[Path]:
     ]
 
 
+def _likely_tables(paths: list[Path], images: ImageNames) -> list[Path]:
+    """Without text that names no images, and without files of notes on each image, such as its boxes."""
+    namesakes = [path for path in paths if images.ending_in(path.stem)]
+    in_folder = Counter(path.parent for path in namesakes)
+    notes = {path for path in namesakes if in_folder[path.parent] > 2}
+    others = [path for path in paths if path not in notes]
+    return [p for p in others if p.suffix.lower() not in _TEXT_SUFFIXES or _lists_images(p, images)]
+
+
 def _lists_images(path: Path, images: ImageNames) -> bool:
     """Whether text names images, however it is laid out: ten, or half of them, or one if it is a split's."""
     with path.open(encoding="utf-8", errors="ignore") as file:
@@ -116,5 +140,5 @@ def _lists_images(path: Path, images: ImageNames) -> bool:
 def _seems_to_list_images(start: LabelTable) -> bool:
     """It has file names, or a row for every other image, as when a spreadsheet has made 7 of 007."""
     cells = [*start.columns, *(cell for row in start.rows for cell in row.cells)]
-    is_long = 2 * len(start.rows) > min(len(start.images.paths), _FIRST_ROWS) and len(start.columns) > 1
+    is_long = 2 * len(start.rows) > min(len(start.images.paths), SAMPLE_ROWS) and len(start.columns) > 1
     return is_long or any(map(has_image_suffix, cells))

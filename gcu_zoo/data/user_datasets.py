@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from gcu_zoo.data.dataset_classes import class_names, item_origins
+from gcu_zoo.data.dataset_classes import class_names, have_one_numbering, item_origins
 from gcu_zoo.data.dataset_items import Label, as_label, as_picture, item_keys
 from gcu_zoo.data.decoding import Picture
 from gcu_zoo.data.image_sets import DECODER, ImageSet, pixel_hash
-from gcu_zoo.data.label_tables import NO_COLUMN, LabelChoice
+from gcu_zoo.data.label_tables import LabelChoice
 from gcu_zoo.data.split_names import SPLITS, split_named
 from gcu_zoo.data.workers import in_chunks, workers_are_forked
 from gcu_zoo.errors import InputError
@@ -29,7 +29,6 @@ from gcu_zoo.files import user_path
 
 _ASKED_AS = {"train": ["train"], "val": ["val", "validation", "valid"], "test": ["test"]}
 _NO_SPLIT = "no_such_split"
-_BY_NAME = "Let each Dataset give its classes' names as the labels."
 _ITEMS_READ_TWICE = 8
 
 
@@ -201,14 +200,7 @@ def _read_through(split: _Split, choice: LabelChoice, earlier: list[_Split], wor
     if len(dataset):
         with split.item(0) as item:
             label_key = earlier[0].label_key if earlier else next(iter(choice.label_columns), None)
-            split.group_key = None if choice.group_column == NO_COLUMN else choice.group_column
-            if split.group_key and not (isinstance(item, Mapping) and split.group_key in item):
-                raise InputError(
-                    f"data.group_column is {split.group_key!r}, so it must be a dict with that key."
-                )
-            if isinstance(item, Mapping):
-                item = {key: value for key, value in item.items() if key != split.group_key}
-            split.image_key, split.label_key = item_keys(item, choice.file_column, label_key)
+            split.image_key, split.label_key, split.group_key = item_keys(item, choice, label_key)
             if split.label_key is None and not earlier:
                 keys = f", and its keys are {', '.join(map(repr, item))}" if isinstance(item, Mapping) else ""
                 raise InputError(f"it has no label{f' under {label_key!r}' if label_key else ''}{keys}.")
@@ -254,26 +246,23 @@ def _without_repeats(splits: list[_Split]) -> list[_Split]:
 
 def _classes_and_labels(splits: list[_Split]) -> tuple[list[str], np.ndarray]:
     """Classes are matched by name wherever the Datasets, or those inside them, number them differently."""
-    origins = [item_origins(split.dataset, split.label_key, split.labels) for split in splits]
-    known = {origin for its in origins for origin in its if origin}
-    pairs = {(origin.number, origin.name) for origin in known}
-    if len(pairs) == len(dict(pairs)) == len({name for _, name in pairs}):
+    if have_one_numbering([split.dataset for split in splits], splits[0].label_key):
         return _numbered(splits)
-    if all(origin.is_unchanged for origin in known) and all(origins[0]):
-        for split, its in zip(splits, origins, strict=True):
-            if not all(its) and class_names(splits[0].dataset, split.label_key) is None:
-                raise InputError(
-                    f"{split.title} has no class names, and the training Datasets differ. {_BY_NAME}"
-                )
+    fault = "the Datasets number their classes differently"
+    advice = "Let each Dataset give its classes' names as the labels."
+    origins = [item_origins(split.dataset, split.label_key, split.labels) for split in splits]
+    are_unchanged = all(origin.is_unchanged for its in origins for origin in its if origin)
+    for split, its in zip(splits, origins, strict=True):
+        if any(not o and isinstance(label, int) for o, label in zip(its, split.labels, strict=True)):
+            raise InputError(f"{fault}, and {split.title} doesn't show which class is which. {advice}")
+        if are_unchanged:
             split.labels = [o.name if o else label for o, label in zip(its, split.labels, strict=True)]
     classes, labels = _numbered(splits)
     first: dict[str, int] = {}
     for origin, label in zip((origin for its in origins for origin in its), labels.tolist(), strict=True):
         if origin and first.setdefault(origin.name, label) != label:
-            raise InputError(
-                f"the Datasets number their classes differently, so that images of {origin.name!r} have the"
-                f" labels {classes[first[origin.name]]} and {classes[label]}. {_BY_NAME}"
-            )
+            both = f"{classes[first[origin.name]]} and {classes[label]}"
+            raise InputError(f"{fault}, so that images of {origin.name!r} have the labels {both}. {advice}")
     return classes, labels
 
 

@@ -12,13 +12,18 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
-from gcu_zoo.data.augment import augmentation_name, create_augmentation, to_images
-from gcu_zoo.data.auto_augment import AutoAugment, auto_augment_name
+from gcu_zoo.data.augment import (
+    AutoAugment,
+    Mixing,
+    augmentation_name,
+    auto_augment_name,
+    create_augmentation,
+    to_images,
+)
 from gcu_zoo.data.batches import Batch, Batches, TrainingBatches
 from gcu_zoo.data.checks import crop_fault, even_sample, range_fault, sides_of
 from gcu_zoo.data.framing import Framing, interpolation_name, parse_crop_pct, parse_pixel_range, resize_name
 from gcu_zoo.data.label_tables import LabelChoice
-from gcu_zoo.data.mixing import Mixing
 from gcu_zoo.data.registry import dataset_defaults, dataset_name
 from gcu_zoo.data.sources import Source, load_source
 from gcu_zoo.data.splits import assign_splits, spread_over_classes, stratified_order

@@ -32,7 +32,7 @@ def val_images(root):
 
 def test_images_are_decoded_once(root, monkeypatch):
     first = val_images(root)
-    monkeypatch.setattr(image_sets, "read_image", lambda path, _: pytest.fail(f"decoded {path} again"))
+    monkeypatch.setattr(image_sets, "to_rgb", lambda *_: pytest.fail("decoded an image again"))
     assert torch.equal(val_images(root), first)
 
 

@@ -70,6 +70,8 @@ def lines(pattern, header="", rows=ROWS):
         ("labels.csv", lines("{},{}\n", "Export 2026,Study 7\nfile,species\n")),
         ("labels.csv", lines("{},{},0.9\n", "Labels,v2\n\nfile,label,probability\n")),
         ("labels.csv", lines("{},{}\n", ",breed\n")),
+        ("labels.csv", lines("{},{}\n", "file,label\n(name),(text)\n")),
+        ("labels.csv", lines("{},{},photo {n}\n", "file,class_name,caption\n")),
         ("list.txt", lines("{}\t{}\n")),
         ("labels.csv", lines("{n},images\\{},{}\n", ",path,breed\n")),
         ("labels.csv", lines("{stem},/home/ann/photos/{},{}\n", "id,path,breed\n")),
@@ -132,6 +134,7 @@ def test_a_workbooks_sheet_that_names_images_is_read(root, unsplit):
         ("labels.csv", lines("x{n},{1}\n", "id,label\n").encode(), "names none"),
         ("labels.csv", lines("{},{},0.9\n", "file,label,probability\n").encode(), "other labels"),
         ("labels.csv", lines("{},{},x\n", "file,diagnosis,note\n").encode(), "under 'diagnosis'"),
+        ("labels.csv", lines("{},{n}\n", "file,class_id\n").encode(), "under 'class_id'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -227,12 +230,6 @@ def test_a_first_row_whose_image_is_missing_is_no_header(root):
         load(root)
 
 
-def test_a_row_of_units_is_no_header(root):
-    write_table(root / "labels.csv", [("(name)", "(text)"), *ROWS])
-    with pytest.raises(InputError, match=r"row 2: the image '\(name\)' is missing"):
-        load(root)
-
-
 def test_notes_on_single_images_are_no_tables(tmp_path, unsplit):
     for image in list(as_folders(tmp_path).rglob("*.png")):
         image.with_suffix(".csv").write_text(f"file,x,y\n{image.name},1,2\n", encoding="utf-16")
@@ -267,6 +264,46 @@ def test_several_tables_or_columns_are_listed_with_the_key(root, unsplit):
         load(root, **choice | {"label_column": "kind"})
 
 
+def test_a_name_like_class_id_does_not_beat_another_column_of_classes(root, unsplit):
+    write_table(
+        root / "labels.csv", [(name, str(int(name in ODD)), c) for name, c in ROWS], "file,class_id,dx"
+    )
+    with pytest.raises(InputError, match="'class_id', 'dx'. Set data.label_column"):
+        load(root)
+    assert load(root, label_column="dx").fingerprint == unsplit
+
+
+def test_a_held_out_table_with_another_column_is_not_passed_over(root):
+    write_table(root / "train.csv", [row for row in ROWS if row[0] not in ODD], "file,dx")
+    write_table(root / "test.csv", [row for row in ROWS if row[0] in ODD], "file,diagnosis")
+    with pytest.raises(InputError, match="test.csv has 'diagnosis', but not .* 'dx'.*data.label_column"):
+        load(root)
+    assert held_out(load(root, labels=["train.csv", "test.csv"])) == ODD
+
+
+def test_splits_and_groups_still_count_beside_a_named_table(root, unsplit):
+    write_table(root / "labels.csv", ROWS)
+    write_table(
+        root / "a.csv", [(name, "test" if name in ODD else "train") for name, _ in ROWS], "file,split"
+    )
+    assert held_out(load(root, labels="labels.csv")) == ODD
+    assert load(root, labels="labels.csv", split_column=False).fingerprint == unsplit
+    write_table(root / "a.csv", [(name, f"p{at % 5}") for at, (name, _) in enumerate(ROWS)], "file,patient")
+    assert len({int(name[:2]) % 5 for name in held_out(load(root, labels="labels.csv"))}) == 1
+
+
+def test_a_test_folder_beside_the_other_images_is_held_out(tmp_path):
+    write_table(tmp_path / "labels.csv", ROWS)
+    write_images(tmp_path, [f"{'test' if name in ODD else 'images'}/{name}" for name, _ in ROWS])
+    assert held_out(load(tmp_path, labels="labels.csv")) == ODD
+
+
+def test_a_class_folder_that_mentions_a_split_is_none(tmp_path, unsplit):
+    write_table(tmp_path / "labels.csv", ROWS)
+    write_images(tmp_path, [f"{'test_tube' if c == 'NA' else 'flask'}/{name}" for name, c in ROWS])
+    assert load(tmp_path, labels="labels.csv").fingerprint == unsplit
+
+
 def test_a_named_table_may_lie_anywhere(root, tmp_path, monkeypatch, unsplit):
     monkeypatch.chdir(tmp_path)
     write_table(tmp_path / "outside.csv", ROWS)
@@ -297,6 +334,7 @@ def test_a_held_out_label_must_be_a_training_class(root):
         (["spot", "rust", "spot rust"], "several labels"),
         (["none", "mass|nodule", "edema|mass"], "several labels"),
         (["['a']", "['b']", "['a', 'c']"], "several labels"),
+        (["0 20", "0 23", "1 21"], "several labels"),
         (["a b", "b a", "a c", "b c", "a b c"], "several labels"),
     ],
 )
@@ -364,7 +402,14 @@ def test_a_split_column_is_used(root, tmp_path, column, has_class_folders):
 
 
 @pytest.mark.parametrize(
-    "column", [("split", "0", "1"), ("test", "0", "1"), ("kind", "train", "dev"), ("set", "tr", "te")]
+    "column",
+    [
+        ("split", "0", "1"),
+        ("trainset", "1", "0"),
+        ("test", "0", "1"),
+        ("kind", "train", "dev"),
+        ("set", "tr", "te"),
+    ],
 )
 def test_a_split_column_of_uncertain_meaning_is_refused(root, unsplit, column):
     with pytest.raises(InputError, match="data.split_column"):
@@ -402,7 +447,9 @@ def test_a_split_column_must_agree_with_the_split_folders(tmp_path, with_val):
 
 
 @pytest.mark.parametrize("has_class_folders", [False, True])
-@pytest.mark.parametrize(("column", "given"), [("Patient ID", None), ("plant_id", "plant_id")])
+@pytest.mark.parametrize(
+    ("column", "given"), [("Patient ID", None), ("plant_id", "plant_id"), ("case", "case")]
+)
 def test_a_group_stays_on_one_side(root, tmp_path, unsplit, has_class_folders, column, given):
     root = as_folders(tmp_path / "classes") if has_class_folders else root
     write_table(
@@ -413,7 +460,7 @@ def test_a_group_stays_on_one_side(root, tmp_path, unsplit, has_class_folders, c
         assert held == {at for at in range(15) if at in held or at ^ 1 in held}
     assert load(root, group_column=False).fingerprint == unsplit
     if given:
-        with pytest.raises(InputError, match="share a 'plant_id'.*data.group_column"):
+        with pytest.raises(InputError, match=f"share a '{given}'.*data.group_column"):
             load(root)
 
 

@@ -6,10 +6,8 @@ from hypothesis import strategies as st
 from torchvision.transforms import v2
 
 from gcu_zoo import ImageData, InputError
-from gcu_zoo.data.augment import create_augmentation
-from gcu_zoo.data.auto_augment import AutoAugment
+from gcu_zoo.data.augment import AutoAugment, Mixing, create_augmentation
 from gcu_zoo.data.batches import TrainingBatches
-from gcu_zoo.data.mixing import Mixing
 
 COUNT, SIZE = 40, 12
 NOISE = torch.randint(256, (COUNT, SIZE, SIZE, 3), generator=torch.Generator().manual_seed(0)).byte()

@@ -3,7 +3,7 @@ import torch
 from image_folders import gather, picture, write_splits
 
 from gcu_zoo import ImageData, InputError
-from gcu_zoo.data import image_sets
+from gcu_zoo.data import framing
 from gcu_zoo.training import datamodule
 
 IMAGE_BYTES = 32 * 32 * 3 + 4
@@ -24,8 +24,8 @@ def root(tmp_path):
 @pytest.fixture
 def epoch(root, monkeypatch):
     """The images of one epoch, and how many of them this process decoded."""
-    decoded, read_image = [], image_sets.read_image
-    monkeypatch.setattr(image_sets, "read_image", lambda *given: decoded.append(1) or read_image(*given))
+    decoded, square = [], framing.square_pixels
+    monkeypatch.setattr(framing, "square_pixels", lambda *given: decoded.append(1) or square(*given))
 
     def run(**arguments):
         decoded.clear()

@@ -126,6 +126,16 @@ def test_folders_that_number_their_classes_differently(folder, splits):
         assert images.mean((2, 3)).argmax(1).tolist() == labels.tolist()
 
 
+def test_a_wrapper_that_hides_which_class_is_which_is_refused(folder):
+    class AllButLast(Wrapper):
+        def __len__(self):
+            return len(self.inner) - 1
+
+    assert load(lambda: {"train": folder("all"), "test": AllButLast(folder("more"))}).num_classes == 3
+    with pytest.raises(InputError, match="differently, and the test split .* which class is which"):
+        load(lambda: {"train": folder("all"), "test": AllButLast(folder("two"))})
+
+
 def test_a_target_transform_keeps_its_numbers_where_they_agree(folder):
     def merged(test):
         parts = {"train": "all", "test": test}
@@ -160,11 +170,12 @@ def test_a_factory_may_refuse_val_as_it_does_any_unknown_name(message):
     assert load(factory).val_is_test
 
 
-def test_a_key_of_the_items_can_be_the_group():
+@pytest.mark.parametrize(("key", "given"), [("who", "who"), ("patient_id", None)])
+def test_a_key_of_the_items_can_be_the_group(key, given):
     items = [
-        {"image": image, "kind": label, "who": at % 15} for at, (image, label) in enumerate(pairs("val", 45))
+        {"image": image, "kind": label, key: at % 15} for at, (image, label) in enumerate(pairs("val", 45))
     ]
-    held = load(lambda: items, group_column="who").test_dataloader().indices
+    held = load(lambda: items, group_column=given).test_dataloader().indices
     assert (len(held), len(set(held % 15))) == (9, 3)
 
 
