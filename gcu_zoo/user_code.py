@@ -72,6 +72,10 @@ def is_own(namespace: Mapping[str, Any]) -> bool:
     return not (is_python or "site-packages" in file or "dist-packages" in file)
 
 
+def is_own_module(name: str) -> bool:
+    return is_own(getattr(sys.modules.get(name), "__dict__", {"__name__": name}))
+
+
 def patches() -> Iterator[tuple[str, FunctionType]]:
     """The imported statements that may change a library for every run, as `nn.ReLU.forward = f` does.
 
@@ -96,10 +100,9 @@ def _run_on_import(node: ast.AST) -> Iterator[ast.stmt]:
 def _is_patch(statement: ast.stmt, namespace: Mapping[str, Any]) -> bool:
     """Whether it assigns into a module or a class, or calls one for its effect."""
     match statement:
-        case ast.Expr(ast.Call(target)) if "register_" not in ast.unparse(target) or "hook" in ast.unparse(
-            target
-        ):
-            pass
+        case ast.Expr(ast.Call(target)):
+            if "register_" in (called := ast.unparse(target)) and "hook" not in called:
+                return False
         case ast.Assign([ast.Attribute() | ast.Subscript() as target, *_]):
             pass
         case _:

@@ -15,11 +15,12 @@ from gcu_zoo.comparing.grid import Cell, Point, plan_trials
 from gcu_zoo.comparing.trial import Trial
 from gcu_zoo.comparing.worker import own_entries, worker_for
 from gcu_zoo.errors import InputError
+from gcu_zoo.reuse.fingerprint import Fingerprint, digest_of, patched_into_torch, registered
+from gcu_zoo.reuse.reading import UNSEEN, first_change
+from gcu_zoo.reuse.same_start import torch_settings
+from gcu_zoo.reuse.writes import handing_back
 from gcu_zoo.runs.comparison import READ, TASK, ComparisonRecord, comparison_folder
-from gcu_zoo.runs.fingerprint import Fingerprint, digest_of, registered
 from gcu_zoo.runs.folder import WANDB_FOLDER
-from gcu_zoo.runs.reading import UNSEEN, first_change
-from gcu_zoo.runs.same_start import collecting, torch_settings
 from gcu_zoo.runs.stored import Run, find_runs
 
 
@@ -47,14 +48,14 @@ class Batches:
         """Hold the folder, and settle which of its trials stand. `points` are those of the grid."""
         given = Fingerprint(self.activations, points, quick=True)
         named = registered(sorted({text.lower() for text in Fingerprint(points, quick=True).strings}))
-        roots = train, *named, *own_entries()
+        roots = train, *named, *own_entries(), *patched_into_torch()
         found = Fingerprint(*roots, quick=True)
         if iterators := found.iterators + given.iterators:
             raise InputError(
                 f"{iterators[0]} holds an iterator, which each trial would go on with where the last one "
                 "stopped. Make it inside train."
             )
-        with collecting(found, self.record.name), _claimed(self.root):
+        with handing_back(self.record.name, roots, self.record.grid_keys), _claimed(self.root):
             earlier = ComparisonRecord.read(self.root) or ComparisonRecord("")
             self._settle(earlier, roots, given.unknown, version)
             # Where the number of seeds once depended on the figures, a plain t-test is no longer valid.

@@ -18,8 +18,8 @@ from gcu_zoo.comparing.trial import PlannedTrial
 from gcu_zoo.errors import InputError
 from gcu_zoo.report.groups import NATIVE, show
 from gcu_zoo.report.question import TUNING_SEED
+from gcu_zoo.reuse.fingerprint import Fingerprint
 from gcu_zoo.runs.comparison import PARAMS, TASK, ComparisonRecord
-from gcu_zoo.runs.fingerprint import Fingerprint
 from gcu_zoo.runs.result import FAILED
 from gcu_zoo.runs.setting import ACTIVATION_CODE, CONV, canonical, identity
 from gcu_zoo.runs.stored import Run

@@ -20,12 +20,13 @@ import torch
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import write_csv, write_json, write_text
 from gcu_zoo.hardware import describe_device
+from gcu_zoo.reuse.fingerprint import Fingerprint
+from gcu_zoo.reuse.reading import UNSEEN, Reading
+from gcu_zoo.reuse.same_start import first_difference, on_copies
+from gcu_zoo.reuse.writes import note_writes
 from gcu_zoo.runs.comparison import READ
-from gcu_zoo.runs.fingerprint import Fingerprint
 from gcu_zoo.runs.folder import RunFolder
-from gcu_zoo.runs.reading import UNSEEN, Reading
 from gcu_zoo.runs.result import make_trial_result
-from gcu_zoo.runs.same_start import first_difference, on_copies
 from gcu_zoo.runs.setting import CONV
 
 if TYPE_CHECKING:
@@ -140,6 +141,7 @@ def run_trial(
             finally:
                 seconds = time.perf_counter() - start
                 trial._write_curves()
+            note_writes(copy)
         if changed := first_difference(found, Fingerprint(*roots, quick=True)):
             planned.write_record(f"it changed {changed}, which the trials share")
             raise InputError(

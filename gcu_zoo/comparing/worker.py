@@ -17,7 +17,7 @@ import cloudpickle
 from gcu_zoo.comparing.trial import PlannedTrial, Trial, cuda_is_broken, run_trial
 from gcu_zoo.compat import joblib_internals
 from gcu_zoo.errors import InputError
-from gcu_zoo.runs.same_start import set_torch_settings, torch_settings
+from gcu_zoo.reuse.same_start import set_torch_settings, torch_settings
 
 MAX_RETURNED_BYTES = 256 * 2**20
 # The key is left out: a worker on another machine logs in by itself.

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gcu_zoo.runs.same_start import set_environment
+from gcu_zoo.reuse.same_start import set_environment
 
 # Windows has no fork, and macOS's own libraries don't survive one.
 CAN_FORK = sys.platform == "linux"

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from gcu_zoo.errors import InputError
 from gcu_zoo.flags import as_flags
 from gcu_zoo.report.groups import NATIVE, short_names, show
-from gcu_zoo.runs.same_start import set_environment
+from gcu_zoo.reuse.same_start import set_environment
 from gcu_zoo.runs.setting import (
     ACTIVATION_CODE,
     CODE,

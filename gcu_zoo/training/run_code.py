@@ -8,15 +8,15 @@ from typing import Any
 from gcu_zoo.activations.monotone import PREFIX
 from gcu_zoo.activations.registry import list_activations, registered_source
 from gcu_zoo.data.registry import dataset_factory
-from gcu_zoo.models.registry import registered_factory
-from gcu_zoo.runs.fingerprint import Fingerprint, digest_of, registered
-from gcu_zoo.runs.reading import UNSEEN, Reading
-from gcu_zoo.runs.same_start import on_copies
+from gcu_zoo.reuse.fingerprint import Fingerprint, digest_of, registered
+from gcu_zoo.reuse.reading import Reading
+from gcu_zoo.reuse.same_start import on_copies
 from gcu_zoo.runs.setting import ACTIVATION_CODE, CODE, Setting, acting_objects
 from gcu_zoo.training.config.description import RunDescription
-from gcu_zoo.user_code import files_digest, is_own, patches
+from gcu_zoo.user_code import files_digest, is_own_module, patches
 
-# Their readers open these without Python, so such a file counts wherever the code names it.
+# Their readers open these without Python, so such a file counts wherever the code names it. Any other
+# that it only names may be its output, which must not change the setting of a run that resumes.
 _OPENED_UNSEEN = ".safetensors", ".h5", ".hdf5", ".parquet", ".onnx"
 # By the digest that some code had after a run of this process, its digest before, and what it read.
 _before_it_ran: dict[str, tuple[str, dict[str, str | None]]] = {}
@@ -36,11 +36,12 @@ class _Part:
     def watched(self) -> Iterator[None]:
         for function in self.built.caches:
             function.cache_clear()
-        named = (text for text in self.built.strings if text.endswith(_OPENED_UNSEEN))
-        with Reading(named, codes=self.built.codes) as reading:
+        with Reading(self.built.strings, codes=self.built.codes) as reading:
             yield
         self.read = self.read | {
-            key: value for key, value in reading.read.items() if not key.startswith(UNSEEN)
+            key: digest
+            for key, digest in reading.read.items()
+            if digest and (key not in reading.guessed or key.endswith(_OPENED_UNSEEN))
         }
 
     @property
@@ -62,7 +63,7 @@ class OwnCode:
         model, trainer = run.config["model"], run.config["trainer"]
         acting = acting_objects(trainer, "callbacks", "plugins", "strategy", "accelerator")
         built = [
-            registered_factory(str(model["arch"]).strip().lower()),
+            *_named([model["arch"]]),
             *(_own_class(spec["class_path"]) for spec in acting),
             *_named((model["arch_args"] or {}).values()),
         ]
@@ -120,5 +121,4 @@ def _named(values: Iterable[object]) -> list[object]:
 
 def _own_class(class_path: str) -> object:
     module, _, name = class_path.rpartition(".")
-    namespace = getattr(sys.modules.get(module), "__dict__", {})
-    return namespace.get(name) if is_own(namespace) else None
+    return getattr(sys.modules.get(module), name, None) if is_own_module(module) else None

@@ -114,6 +114,12 @@ def _continued(
     trains_on = not result or started.get("setting", {}).get(EPOCHS) != now["setting"][EPOCHS]
     record = {"id": started.get("id"), **as_started(started, now, trains_on)}
     changes = _changes(started, record)
+    if changes and not _changes(started, as_started(started, now, trains_on=True)):
+        raise InputError(
+            f"{folder.path} ended under an earlier release, with code from the calling script, and nothing "
+            f"tells whether that code has changed since. If it hasn't, {folder.result_file.name} there still "
+            "holds. Otherwise choose another run_dir."
+        )
     if blocking := _blocking(changes) if run.checkpoint else changes:
         listed = "; ".join(f"{key} was {old}, now {new}" for key, (old, new) in blocking.items())
         raise InputError(f"{folder.path} holds a run with other settings ({listed}). Choose another run_dir.")

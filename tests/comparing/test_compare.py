@@ -125,12 +125,12 @@ def test_a_troubled_trial_is_counted_and_loses_no_other(run, tmp_path, trouble, 
         is_troubled = (trial.label, trial.seed) == ("gcu", 1) and not (tmp_path / "mended").exists()
         return trouble() if is_troubled else level(trial)
 
-    report = run(train)
+    report = run(train, version="1")  # Without one, the file that appears would run them all again.
     gcu = report.by_label["gcu"]
     assert (gcu["n"], gcu[status], gcu["verdict"], report.by_label["relu"]["n"]) == (2, 1, "no verdict", 3)
     assert words in report.path.read_text(encoding="utf-8")
     (tmp_path / "mended").touch()
-    assert run(train).ran == (status == "failed")
+    assert run(train, version="1").ran == (status == "failed")
 
 
 def test_a_misspelt_metric_costs_no_training(run):

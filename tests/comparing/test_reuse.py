@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from gcu_zoo import InputError, compare, load_report
 from gcu_zoo.report import writing
-from gcu_zoo.runs import fingerprint
+from gcu_zoo.reuse import fingerprint
 
 PRELUDE = """
 import argparse, copy, dataclasses, enum, functools, glob, os, pathlib, random, sys, threading
@@ -37,6 +37,7 @@ def run(tmp_path, monkeypatch, capfd):
         exec(PRELUDE + cell, namespace := {"__name__": "__main__"})
         capfd.readouterr()
         report = compare(namespace["train"], ["relu"], out="out", metric="psnr", seeds=seeds, **arguments)
+        call.names = namespace
         call.printed = capfd.readouterr().out
         return [row["psnr_mean"] for row in report.rows], call.printed.count("finished ")
 
@@ -52,6 +53,11 @@ def write(name, text="'NUM'"):
     return f"pathlib.Path({name!r}).write_text({text})\n"
 
 
+SAFETENSORS = """
+import safetensors.numpy as st
+save = lambda name, n: st.save_file({'n': np.array([n])}, name)
+load = lambda name: st.load_file(name)['n'][0]
+"""
 # In each of these, the figure is NUM.
 EDITS = {
     "a config that train writes to": "C = {'n': NUM}\ndef train(t):\n C['seed'] = t.seed\n return C['n']",
@@ -92,6 +98,42 @@ EDITS = {
     + "from importlib.machinery import SourceFileLoader as L\n"
     + "def train(t):\n L('c', 'c.py').exec_module(c := type(os)('c'))\n return c.N",
     "a cached property": "class C:\n n = functools.cached_property(lambda _: NUM)" + returning("C().n"),
+    "a named tuple": "import typing\nclass C(typing.NamedTuple):\n n: int = NUM" + returning("C().n"),
+    "a base class": "class B:\n n = NUM\nclass C(B): pass" + returning("C.n"),
+    "a metaclass": "class M(type):\n __call__ = lambda _: NUM\nclass C(metaclass=M): pass" + returning("C()"),
+    "a patch": "nn.Identity.forward = lambda _, x: NUM * x" + returning("nn.Identity()(1)"),
+    "a slot": "class C:\n __slots__ = 'n'\nc = C(); c.n = NUM" + returning("c.n"),
+    "a keyword's default": "def f(*, n=NUM): return n" + returning("f()"),
+    "a bound method": "class C:\n def run(self, t): return self.n\nc = C(); c.n = NUM; train = c.run",
+    "a sparse tensor": "X = (NUM * torch.eye(1)).to_sparse()" + returning("X.to_dense()"),
+    "a mask": "X = np.ma.array([1, 2], mask=[0, NUM == 1])" + returning("X.sum()"),
+    "tied weights": "L = nn.Linear(1, 1, False)\n"
+    "NET = nn.Sequential(*[L if NUM == 1 else copy.deepcopy(L) for _ in range(3)])"
+    + returning("len(list(NET.parameters()))"),
+    "the class of a pickle": write("helpers.py", "'class C: n = NUM'")
+    + "import helpers; torch.save(helpers.C(), 'c.pt')"
+    + returning("torch.load('c.pt', weights_only=False).n"),
+    "a file that appears": "if NUM > 1: open('1.flag', 'w').close()"
+    + returning("3 if os.path.exists(f'{0 * t.seed + 1}.flag') else 1"),
+    "a file that vanishes": "open('f', 'w').close() if NUM == 1 else os.remove('f')"
+    + returning("1 if pathlib.Path('f').is_file() else 3"),
+    "a file that failed to open": "if NUM > 1: np.save('n', 3)\n"
+    "def train(t):\n try: return np.load('n.npy')\n except OSError: return 1",
+    "a file whose name is put together": SAFETENSORS
+    + "os.makedirs('w/fold0', exist_ok=True); save('w/fold0/part7.st', NUM)"
+    + returning("load(f'w/fold{0 * t.seed}/part{7}.st')"),
+    "a file in the folder of a variable": SAFETENSORS
+    + "os.makedirs('x', exist_ok=True); save('x/0.st', NUM); os.environ['DATA'] = os.path.abspath('x')"
+    + returning("load('{}/{}.st'.format(os.environ['DATA'], 0))"),
+    "the files of a listed folder": SAFETENSORS
+    + "os.makedirs('w', exist_ok=True); save('w/a.st', NUM)"
+    + returning("sum(load(entry.path) for entry in os.scandir('w'))"),
+    "a folder of shards": "import pyarrow as pa, pyarrow.parquet as pq\nos.makedirs('rows', exist_ok=True)\n"
+    "pq.write_table(pa.table({'n': [NUM]}), 'rows/0.parquet')"
+    + returning("pq.read_table('rows')['n'][0].as_py()"),
+    "a database": "import sqlite3\nif os.path.exists('n.db'): os.remove('n.db')\n"
+    "sqlite3.connect('n.db').executescript('create table t as select NUM').connection.close()"
+    + returning("sqlite3.connect('n.db').execute('select * from t').fetchone()[0]"),
     "a late import": write("helpers.py", "'N = NUM'") + "def train(t):\n from helpers import N\n return N",
 }
 
@@ -99,6 +141,7 @@ EDITS = {
 @pytest.mark.parametrize("cell", EDITS.values(), ids=EDITS)
 def test_an_edit_runs_the_trials_again_and_nothing_else_does(run, cell, monkeypatch, request):
     monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(torch.nn.Identity, "forward", torch.nn.Identity.forward)
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     assert run(cell.replace("NUM", "1")) == ([1], 1)
     assert run("# A comment.\n" + cell.replace("NUM", "1").replace("(t):\n", "(t):\n\n"), seeds=2) == ([1], 1)
@@ -128,6 +171,9 @@ import time
 def train(t):
     time.sleep(0.02)
     torch.save(torch.tensor(t.seed), "best.pt")
+    os.makedirs("kept", exist_ok=True)
+    if not os.path.exists(name := f"kept/{t.seed}.pt"):
+        torch.save(torch.rand(()), name)
     with open("log.txt", "a") as log:
         log.write("x")
     return torch.load("best.pt") + 0 * len(open("log.txt").read())
@@ -145,7 +191,8 @@ def test_a_file_that_changes_between_trials_is_reported(run):
     "cell, words",
     [
         ("LOCK = threading.Lock()" + returning("LOCK.locked()"), "LOCK, which holds a lock"),
-        ("N = 0" + returning("globals()['N']"), "train, which calls globals"),
+        ("N = 0" + returning("globals()['N']"), "train, which uses globals"),
+        ("N = 0" + returning("sys.modules['math'].floor(N)"), "train, which uses sys.modules"),
         (returning("os.system('exit 0')"), "another program"),
     ],
 )
@@ -183,14 +230,18 @@ def train(t):
     "a global": "def train(t):\n global N\n try: N += 1\n except NameError: N = 1\n return N",
     "a class": "class C:\n seen = []\ndef train(t):\n C.seen.append(0)\n return len(C.seen)",
     "a default": "def train(t, seen=[]):\n seen.append(0)\n return len(seen)",
-    "a partial": "train = functools.partial(lambda x, t: x.add_(1), torch.zeros(1))",
+    "a partial": "train = functools.partial(lambda x, t: x.append(0) or len(x), [])",
+    "an array": "X = np.zeros(1)\ndef train(t):\n X[0] += 1\n return X[0]",
+    "a table": "import pandas\nX = pandas.DataFrame({'n': [0]})\ndef train(t):\n X['m'] = 0\n X['n'] += 1\n"
+    " return X.n[0]",
+    "a list": "X = [0, 1]\ndef train(t):\n X.reverse()\n return X[0]",
     "a cache": "f = functools.cache(lambda: torch.zeros(1))" + returning("f().add_(1)"),
     "a generator": "G = np.random.default_rng(0)\nFIRST = copy.deepcopy(G).random()"
     + returning("G.random() == FIRST"),
     "the seeded generator": "from random import random as r"
     + returning("r() == random.Random(t.seed).random()"),
-    "a module": write("helpers.py", "'N = [0]'")
-    + "import helpers\ndef train(t):\n helpers.N[0] += 1\n return helpers.N[0]",
+    "a module": write("helpers.py", "'N = []'")
+    + "import helpers\ndef train(t):\n helpers.N.append(0)\n return len(helpers.N)",
     "the environment": returning("os.environ.setdefault('N', str(t.seed)) == str(t.seed)"),
     "beside a lock": "class C: pass\nc = C(); c.lock, c.n = threading.Lock(), 0\n"
     "def train(t):\n c.n += 1\n return c.n",
@@ -220,11 +271,59 @@ def test_state_that_cannot_be_copied_is_refused(run, monkeypatch, cell, words):
     assert not list(Path("out").glob("*/result.json"))
 
 
+# In each of these, `kept` should hold what is given after three seeds.
+WRITES = {
+    "kept = {}\ndef write(t): kept[t.seed] = 1": {0: 1, 1: 1, 2: 1},
+    "kept = [9]\ndef write(t): kept.append(t.seed)": [9, 0, 1, 2],
+    "kept = set()\ndef write(t): kept.add(t.seed)": {0, 1, 2},
+    "kept = {'relu': []}\ndef write(t): kept[t.label].append(t.seed)": {"relu": [0, 1, 2]},
+    "kept = defaultdict(list)\ndef write(t): kept[t.label].append(t.seed)": {"relu": [0, 1, 2]},
+    "kept = None\ndef write(t):\n global kept\n kept = t.seed": 2,
+    "kept = {'n': 8}\nn = lambda: kept['n']\ndef write(t): kept['n'] = n() + t.seed": {"n": 10},
+    "class C:\n def write(self, t): self.kept.append(t.seed)\nc = C(); c.kept = kept = []; write = c.write": [
+        0,
+        1,
+        2,
+    ],
+}
+
+
+@pytest.mark.parametrize("cell, expected", WRITES.items())
+def test_what_trials_write_reaches_the_script_and_is_no_edit(run, capfd, cell, expected):
+    run(f"from collections import defaultdict\n{cell}" + returning("write(t) or 0"), seeds=2)
+    compare(run.names["train"], ["relu"], out="out", metric="psnr", seeds=3)
+    assert "To run: 1." in capfd.readouterr().out
+    assert run.names["kept"] == expected
+
+
+def test_a_value_that_the_script_takes_over_from_the_last_trial_stands(run):
+    run("C = {'n': 1}\ndef train(t):\n C.update(t.params)\n return C['n']", grid={"n": [2, 3]})
+    assert "Each trial set its own copy of C['n']" in run.printed
+    run.names["C"]["n"] = 3
+    assert compare(run.names["train"], ["relu"], out="out", metric="psnr", seeds=1).rows[0]["psnr_mean"] == 3
+
+
+@pytest.mark.parametrize(
+    "cell, words",
+    [
+        ("best = -1\ndef write(t):\n global best\n best = max(best, t.seed)", "best, a number"),
+        ("X = np.zeros(2)\ndef write(t): X[t.seed] = 1", "X item by item"),
+        ("X = torch.zeros(2) / 0\ndef write(t): X[t.seed] = 1", "X item by item"),
+        ("X = [None, None]\ndef write(t): X[t.seed] = 1", "X item by item"),
+        ("import pandas\nX = pandas.DataFrame({'n': [0]})\ndef write(t): X.loc[1] = 1", "rows to X"),
+        ("X = {}\ndef write(t): X.setdefault(t.label, []).append(t.seed)", "Use a defaultdict"),
+    ],
+)
+def test_a_write_that_would_be_lost_is_refused(run, cell, words):
+    with pytest.raises(InputError, match=words):
+        run(cell + returning("write(t) or 0"), seeds=2)
+
+
 @pytest.mark.slow
 def test_another_process_has_the_same_fingerprint(tmp_path):
     script = f"""{PRELUDE}
 from sklearn.preprocessing import StandardScaler
-from gcu_zoo.runs.fingerprint import Fingerprint
+from gcu_zoo.reuse.fingerprint import Fingerprint
 import lightning, logging, pandas, typing
 @dataclasses.dataclass(frozen=True)
 class Options:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pkgutil
 import re
 import sys
 import sysconfig
@@ -10,21 +11,23 @@ import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, wraps
 from importlib.util import source_from_cache
 from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from gcu_zoo.runs.fingerprint import digest_of
-from gcu_zoo.user_code import is_own
+from gcu_zoo.reuse.fingerprint import Fingerprint, digest_of
+from gcu_zoo.reuse.named_files import named_files
+from gcu_zoo.user_code import is_own, is_own_module
 
 # A reading is a dict from "<kind> <name>" to the digest of what was read. These are the kinds.
 FILE, FOLDER, VARIABLE = "file", "folder", "variable"
-NAMED = "named"  # a file that the code names, which a library may have read without Python's `open`
+CLASS = "class"  # one of the user's that a loaded pickle names
 UNSEEN = "unseen"  # why there may be more that was read
-_WRITTEN, _IMPORTED = "written", "imported"
+# These are noted on the way too.
+_WRITTEN, _IMPORTED, _LOOKED_FOR, _MISSING = "written", "imported", "looked for", "missing"
 
 _PACKAGE = Path(__file__).parents[1]
 _SYSTEM = "/proc", "/sys", "/etc", "/usr/lib", "/usr/share", sysconfig.get_path("stdlib"), _PACKAGE
@@ -36,6 +39,10 @@ _CACHE_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "GCU_ZOO_CACHE", "TO
 _MACHINERY = re.compile(
     r"(importlib(?!.resources)(_metadata)?|linecache|zipimport|platform|tempfile|ctypes)\b"
 )
+_UNSEEN_AFTER = {
+    **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn"], "another program that it starts"),
+    "urllib.Request": "what it downloads",
+}
 _watching: list["Reading"] = []
 
 
@@ -43,9 +50,9 @@ class Reading:
     """Notes what is read inside its `with` block, in this process and in those forked from it.
 
     Args:
-        strings: Those in the user's code, which may name files.
+        strings: Those in the user's code, which may name files that a library opens without Python.
         ignored: A folder whose files don't count.
-        codes: If given, only what is read while one of them runs counts.
+        codes: If given, only what is opened while one of them runs counts.
     """
 
     def __init__(
@@ -54,8 +61,11 @@ class Reading:
         ignored: Path | None = None,
         codes: Collection[CodeType] | None = None,
     ) -> None:
-        self.read: dict[str, str | None] = {}  # It is filled as the block ends.
-        self._strings, self._codes, self._noted = set(strings), codes, set[tuple[str, str]]()
+        # Both are filled as the block ends.
+        self.read: dict[str, str | None] = {}
+        self.guessed: set[str] = set()  # the keys that only the strings speak for
+        self._strings, self._output, self._codes = set(strings), ignored, codes
+        self._noted = set[tuple[str, str]]()
         folders = *_SYSTEM, ignored, *map(os.environ.get, _CACHE_VARIABLES)
         self._ignored = tuple(f"{Path(folder).absolute().as_posix()}/" for folder in folders if folder)
 
@@ -63,60 +73,75 @@ class Reading:
         self._start, self._folder, self._environment = time.time_ns(), Path.cwd(), dict(os.environ)
         # A DataLoader's workers inherit this file, which is how their reading gets back.
         self._log = tempfile.TemporaryFile("a+b", buffering=0)
-        folders = [text for text in self._strings if text and os.path.isdir(text)][:20]  # noqa: PTH112
-        for name in (text for text in self._strings if "." in text and not text.endswith(".py")):
-            for path in name, *(f"{folder}/{name}" for folder in folders):
-                self._note_path(NAMED, path)
         _listen()
         _watching.append(self)
-        os.environ.__class__ = _WatchedEnvironment
+        os.environ.__class__, os.stat = _WatchedEnvironment, _watched_stat
         return self
 
     def __exit__(self, *_: object) -> None:
         _watching.remove(self)
         if not _watching:
-            os.environ.__class__ = _WatchedEnvironment.__base__
+            os.environ.__class__, os.stat = _WatchedEnvironment.__base__, _watched_stat.__wrapped__
         with self._log:
             self._log.seek(0)
             noted = {(kind, name) for kind, name in map(json.loads, self._log.read().splitlines())}
         for kind, name in sorted(noted):
             path = self._folder / name
-            if (
-                kind == _WRITTEN
-                or (_WRITTEN, os.path.normpath(path)) in noted
-                or (kind == NAMED and (FILE, name) in noted)
-            ):
+            is_a_librarys = kind == CLASS and not is_own_module(name.partition(":")[0])
+            if is_a_librarys or kind == _WRITTEN or (_WRITTEN, os.path.normpath(path)) in noted:
                 continue
-            if kind in (VARIABLE, UNSEEN) or self._is_older(path):
+            if kind == _MISSING:
+                self.read |= {} if os.path.lexists(path) else {f"{FILE} {name}": None}
+            elif kind not in (FILE, FOLDER) or self._is_older(path):
                 self.read[f"{kind} {name}"] = _digest(kind, name, self._folder, self._environment)
             elif kind == FILE and path.exists():
                 self.read[f"{kind} {name}"] = "changed after it was read"
+        self._guess(noted)
+
+    def _guess(self, noted: set[tuple[str, str]]) -> None:
+        def names(*kinds: str) -> set[str]:
+            return {name for kind, name in noted if kind in kinds}
+
+        strings = self._strings | {self._environment.get(name, "") for name in names(VARIABLE)}
+        seen = names(FILE, _WRITTEN) | set(map(str, self._output.rglob("*") if self._output else ()))
+        for name in named_files(strings, self._folder, names(FOLDER), seen, self._is_older):
+            kind = FOLDER if (path := self._folder / name).is_dir() else FILE
+            if (key := f"{kind} {name}") not in self.read and not self._is_ignored(path):
+                self.read[key] = _digest(kind, name, self._folder, self._environment)
+                self.guessed.add(key)
 
     def note(self, kind: str, name: str, caller: FrameType) -> None:
         """`caller` is the nearest frame outside Python's own library."""
         if self._codes is not None:
             # A module is imported only once, so what its import reads would count for one run alone.
             frames = takewhile(lambda frame: "importlib" not in frame.f_code.co_filename, _frames(caller))
-            if kind == _IMPORTED or not any(frame.f_code in self._codes for frame in frames):
+            if kind in (_IMPORTED, _LOOKED_FOR) or not any(frame.f_code in self._codes for frame in frames):
                 return
-        if kind not in (VARIABLE, UNSEEN):
-            self._note_path(FILE if kind == _IMPORTED else kind, name)
-        elif is_own(caller.f_globals):
+        # Libraries do these three all the time, for their own ends.
+        if kind in (VARIABLE, UNSEEN, _LOOKED_FOR) and not is_own(caller.f_globals):
+            return
+        if kind in (VARIABLE, UNSEEN, CLASS):
             self._write(kind, name)
+        else:
+            with suppress(OSError, ValueError):
+                self._note_path(FILE if kind in (_IMPORTED, _LOOKED_FOR) else kind, name)
 
     def _note_path(self, kind: str, name: str) -> None:
-        with suppress(OSError, ValueError):
-            path = Path(os.path.abspath(name))  # noqa: PTH100
-            if (text := f"{path.as_posix()}/").startswith(self._ignored) or _LIBRARIES_FILES.search(text):
-                return
-            # What was made since the block began is its own output.
-            if (
-                kind == _WRITTEN
-                or (path.is_dir() if kind == FOLDER else path.is_file())
-                and self._is_older(path)
-            ):
-                is_relative = kind != _WRITTEN and not Path(name).is_absolute()
-                self._write(kind, os.path.relpath(path, self._folder) if is_relative else str(path))
+        path = Path(os.path.abspath(name))  # noqa: PTH100
+        if self._is_ignored(path):
+            return
+        stored = str(path) if Path(name).is_absolute() else os.path.relpath(path, self._folder)
+        if kind == _WRITTEN:
+            self._write(kind, str(path))
+        elif not path.exists():
+            self._write(_MISSING, stored)
+        # What was made since the block began is its own output.
+        elif (path.is_dir() if kind == FOLDER else path.is_file()) and self._is_older(path):
+            self._write(kind, stored)
+
+    def _is_ignored(self, path: Path) -> bool:
+        text = f"{path.as_posix()}/"
+        return text.startswith(self._ignored) or bool(_LIBRARIES_FILES.search(text))
 
     def _is_older(self, path: Path) -> bool:
         with suppress(OSError):
@@ -133,9 +158,8 @@ def first_change(read: Iterable[tuple[str, str | None]]) -> str | None:
     """Words for the first item of some readings that is no longer as it was."""
     for key, digest in read:
         kind, _, name = key.partition(" ")
-        now = _digest(kind, name, Path.cwd(), os.environ)
-        if now != digest and (now or kind != NAMED):  # Code that can do without a file hasn't read it.
-            return f"the {FILE if kind == NAMED else kind} {name}"
+        if _digest(kind, name, Path.cwd(), os.environ) != digest:
+            return f"the {kind} {name}"
     return None
 
 
@@ -143,11 +167,14 @@ def _digest(kind: str, name: str, folder: Path, environment: Mapping[str, str]) 
     """None for what isn't there."""
     if kind in (VARIABLE, UNSEEN):
         return digest_of([environment[name]]) if name in environment else None
+    if kind == CLASS:
+        with suppress(Exception):  # Importing it runs the user's code.
+            return Fingerprint(pkgutil.resolve_name(name)).digest
+        return None
     with suppress(OSError):
-        if kind == FOLDER:
-            return digest_of(
-                sorted(p.name for p in (folder / name).iterdir() if not p.name.startswith((".", "__")))
-            )
+        if (folder / name).is_dir():
+            names = (path.name for path in (folder / name).iterdir())
+            return digest_of(sorted(name for name in names if not name.startswith((".", "__"))))
         stat = (folder / name).stat()
         # A file that was only just written could be written again within the same tick of its clock.
         is_fresh = time.time_ns() - stat.st_mtime_ns < 2e9
@@ -194,10 +221,23 @@ def _listen() -> None:
                 _tell(FILE, name)
         elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
             _tell(FOLDER, os.fsdecode(arguments[0] or "."))
-        elif event in ("subprocess.Popen", "os.system"):
-            _tell(UNSEEN, "another program that it starts")
+        elif event == "pickle.find_class":
+            _tell(CLASS, ":".join(arguments))
+        elif event in _UNSEEN_AFTER:
+            _tell(UNSEEN, _UNSEEN_AFTER[event])
 
     sys.addaudithook(hook)
+    for functions in os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks:
+        if os.stat in functions:  # shutil asks them.
+            functions.add(_watched_stat)
+
+
+@wraps(os.stat)
+def _watched_stat(path: Any, **options: Any) -> os.stat_result:
+    """Python has no audit event for it, and it is how code asks whether a file is there."""
+    if not isinstance(path, int) and options.get("dir_fd") is None:
+        _tell(_LOOKED_FOR, os.fsdecode(path))
+    return _watched_stat.__wrapped__(path, **options)
 
 
 class _WatchedEnvironment(type(os.environ)):  # type: ignore[misc]
