@@ -86,9 +86,13 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def _outside_transforms(tensor: Tensor) -> Tensor:
+def is_transformed(tensor: Tensor) -> bool:
     """Each `torch.func` transform wraps the tensors that it is given."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _outside_transforms(tensor: Tensor) -> Tensor:
+    while is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 

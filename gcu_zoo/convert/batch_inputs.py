@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
+from itertools import takewhile
 from operator import itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gcu_zoo.convert.padding import Trimmer
@@ -16,12 +16,11 @@ from gcu_zoo.convert.running import (
     parameters_of,
     room_for,
     rows_of,
-    run_on,
     split,
     tensors_of,
     try_on,
 )
-from gcu_zoo.errors import InputError, out_of_memory
+from gcu_zoo.errors import InputError
 
 Reading = Callable[[Any], Any]  # from a batch to the model's inputs
 
@@ -56,8 +55,6 @@ class BatchReader:
         """Whether each row is an input of its own, so that batches may be cut and joined."""
         if self._has_independent_rows is None:
             self._has_independent_rows = _has_independent_rows(self.model, inputs)
-            if not self._has_independent_rows:
-                _require_runs(self.model, inputs)
         return self._has_independent_rows and has_rows(inputs)
 
     def parts(self, inputs: Any) -> Iterator[tuple[list[int], Any]]:
@@ -72,6 +69,10 @@ def _reading(model: nn.Module, batch: Any, forward_args: int | None) -> Reading:
     if isinstance(batch, Mapping):
         return _by_name(model, batch)
     if not isinstance(batch, Sequence) or isinstance(batch, str) or not batch:
+        if (forward_args or 1) > 1:
+            raise InputError(
+                f"forward_args is {forward_args}, but a batch has one item. Pass [(x, cond), ...]."
+            )
         return lambda batch: batch
     if forward_args is not None and forward_args > len(batch):
         raise InputError(f"forward_args is {forward_args}, but a batch has only {len(batch)} items.")
@@ -85,27 +86,42 @@ def _reading(model: nn.Module, batch: Any, forward_args: int | None) -> Reading:
 
 
 def _argument_count(model: nn.Module, batch: Sequence[Any]) -> int:
-    """The fewest leading items that the model runs on. The rest are labels, unless it would use them too."""
+    """The fewest leading items that the model runs on. The rest must be labels.
+
+    An item that `forward` has a place for is a label if it has a label's name and changes no output, or if it
+    is a vector of class numbers on which `forward` fails.
+    """
     kinds = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
     parameters = parameters_of(type(model).forward)
     positional = [parameter for parameter in parameters if parameter.kind in kinds]
     takes_any = any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in parameters)
     least = min(max(1, sum(p.default is p.empty for p in positional)), len(batch))
-    most = len(batch) if takes_any else min(len(batch), len(positional))
+    places = len([*takewhile(lambda parameter: not isinstance(parameter.default, bool), positional)])
+    most = len(batch) if takes_any else min(len(batch), places)
     if most <= least or isinstance(batch[0], Mapping):
         return least
     tried = {count: _try_on_some(model, tuple(batch[:count])) for count in range(least, most + 1)}
-    working = {count: outputs for count, outputs in tried.items() if outputs}
-    fewest = min(working, default=least)
-    for count, outputs in working.items():
+    fewest = next((count for count, outputs in tried.items() if outputs), None)
+    if fewest is None:
+        return least  # The model's own error will show.
+    for count in range(fewest + 1, most + 1):
         names = [parameter.name for parameter in positional[fewest:count]]
-        if not (_LABEL_NAMES.issuperset(names) and _includes(outputs, working[fewest])):
+        is_named = bool(names) and _LABEL_NAMES.issuperset(names)
+        if outputs := tried[count]:
+            is_label = is_named and _includes(outputs, tried[fewest] or [])
+        else:
+            is_label = is_named or _has_classes(batch[fewest])
+        if not is_label:
             raise InputError(
                 f"item {count} of a batch may be a label, or {type(model).__name__}'s argument"
                 f" {(names or ['*args'])[-1]}. Pass forward_args={count} if the model takes it, or"
                 f" forward_args={fewest} if not."
             )
     return fewest
+
+
+def _has_classes(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.ndim == 1 and not item.is_floating_point()
 
 
 def _by_name(model: nn.Module, batch: Mapping[str, Any]) -> Reading:
@@ -136,13 +152,11 @@ def _includes(outputs: list[Tensor], others: list[Tensor]) -> bool:
     return all(any(are_alike(output, other) for output in outputs) for other in others)
 
 
-def _some(inputs: Any) -> Any:
-    """One batch may be a whole data set, which is too much to run at once."""
-    return rows_of(inputs, slice(min(room_for(inputs), _ROWS_AT_ONCE))) if has_rows(inputs) else inputs
-
-
 def _try_on_some(model: nn.Module, inputs: Any) -> list[Tensor] | None:
-    return try_on(model, _some(inputs))
+    """One batch may be a whole data set, which is too much to run at once."""
+    if has_rows(inputs):
+        inputs = rows_of(inputs, slice(min(room_for(inputs), _ROWS_AT_ONCE)))
+    return try_on(model, inputs)
 
 
 def _has_independent_rows(model: nn.Module, inputs: Any) -> bool:
@@ -156,15 +170,3 @@ def _has_independent_rows(model: nn.Module, inputs: Any) -> bool:
         if len(first) % 3 == 0
     ]
     return bool(alike) and all(alike)
-
-
-@torch.no_grad()
-def _require_runs(model: nn.Module, inputs: Any) -> None:
-    try:
-        run_on(model, inputs)
-    except Exception as error:
-        if isinstance(error, InputError) or out_of_memory(error):
-            raise
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_of(inputs))
-        cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
-        raise InputError(f"{type(model).__name__} can't run on input of shape {shapes} ({cause}).") from error

@@ -83,10 +83,9 @@ class Conversion:
         ]
         ranges = [f"{name} from {low:.3g} to {high:.3g}" for name, (low, high) in self.input_ranges.items()]
         within = f", in this range: {', '.join(ranges)}" if ranges else ""
-        margin = 100 / math.sqrt(self.held_out_inputs)  # of a 95% interval, where that is widest
-        chance = (
-            "" if self.agreement is None else f" By chance, the agreement may be {margin:.0f} points off."
-        )
+        # Hoeffding's 95% bound holds for few inputs too, and where one input has many answers.
+        margin = math.ceil(100 * math.sqrt(math.log(2 / 0.05) / (2 * self.held_out_inputs)))
+        chance = "" if self.agreement is None else f" By chance, the agreement may be {margin} points off."
         return "\n\n".join(
             [
                 text_table([("site", "old", "new", "variance explained"), *sites], right=[3]),

@@ -1,8 +1,7 @@
 """Run a model on its inputs, which are a tensor, a tuple of arguments or a dict of keyword arguments."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import is_dataclass
 from functools import lru_cache
 from inspect import Parameter, signature
 from operator import itemgetter
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from gcu_zoo.compat.torch_internals import tree_leaves, tree_map_only
-from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import placement
-from gcu_zoo.replace.trace import as_arguments
+from gcu_zoo.errors import InputError, out_of_memory
+from gcu_zoo.replace.copies import placement, tensors_in
+from gcu_zoo.replace.trace import as_arguments, cannot_run
 
 # What one batch may hold. A token stands for a whole vector, so tokens are far fewer than pixels' values.
 _MOST_VALUES, _MOST_TOKENS = 64 * 3 * 224 * 224, 2048
@@ -77,7 +76,16 @@ def run_on(model: nn.Module, inputs: Any) -> list[Tensor]:
         Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None, copy=True), inputs
     )
     args, kwargs = as_arguments(model, placed)
-    if outputs := _floats_in(model(*args, **kwargs)):
+    try:
+        found = tensors_in(model(*args, **kwargs))
+    except Exception as error:  # The user's `forward` may raise anything.
+        if isinstance(error, InputError) or out_of_memory(error):
+            raise
+        raise InputError(cannot_run(model, inputs, error)) from error
+    real = (
+        torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in found if x.ndim and x.numel()
+    )
+    if outputs := [x for x in real if x.is_floating_point()]:
         return outputs
     raise InputError(f"{type(model).__name__} gives no floating-point tensor to compare a conversion by.")
 
@@ -94,19 +102,9 @@ def try_on(model: nn.Module, inputs: Any) -> list[Tensor] | None:
     try:
         with repeatable(model):
             return run_on(model, inputs)
-    except Exception:  # The user's `forward` may raise anything.
+    except InputError:
         return None
 
 
 def are_alike(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool((first - second).norm() <= _ROUNDING * first.norm())
-
-
-def _floats_in(output: Any) -> list[Tensor]:
-    found = []
-    for leaf in tree_leaves(output):
-        if isinstance(leaf, Mapping) or is_dataclass(leaf):  # torch looks into neither
-            found += _floats_in(dict(leaf) if isinstance(leaf, Mapping) else vars(leaf))
-        elif isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim and leaf.numel():
-            found.append(leaf)
-    return found

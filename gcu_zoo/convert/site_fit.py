@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from gcu_zoo.activations.matched import Matched
+from gcu_zoo.compat.torch_internals import is_transformed
 from gcu_zoo.convert.calibration import StoredBatches
 from gcu_zoo.convert.closeness import Moments
 from gcu_zoo.convert.running import repeatable, run_on
+from gcu_zoo.errors import InputError
 from gcu_zoo.replace.curve_fit import POINTS, normal_weights
 from gcu_zoo.replace.matching import curve_grids, site_function, watched_copy, watching_inputs
 from gcu_zoo.replace.trace import Call
@@ -156,6 +158,11 @@ def _site_inputs(
 
 def _table(x: Tensor, call: Call) -> Tensor:
     """A site's values on the CPU, with a column for each channel. One shape always gives the same rows."""
+    if is_transformed(x):
+        raise InputError(
+            f"{call.name} runs under torch.func, where it can't be measured. Convert the inner network, whose"
+            " derivative is taken."
+        )
     x = x.detach().movedim(call.axis, -1) if call.channels else x.detach().reshape(-1, 1)
     rows, wanted = x.shape[:-1].numel(), max(1024, _VALUES_AT_ONCE // x.shape[-1])
     if rows > wanted:

@@ -9,11 +9,13 @@ from torch import nn
 
 from gcu_zoo.errors import InputError
 from gcu_zoo.models.registry import build_network, model_name, native_calls
-from gcu_zoo.replace.gradients import initial_gradients
-from gcu_zoo.replace.inspection import gradient_report, site_table
+from gcu_zoo.replace.gradients import InitialGradients, explosion_warning, initial_gradients
 from gcu_zoo.replace.kinds import KINDS
+from gcu_zoo.replace.norm_scale import auto_factor
+from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.request import Request
-from gcu_zoo.replace.trace import native_size
+from gcu_zoo.replace.trace import Call, native_size
+from gcu_zoo.tables import text_table
 
 _BATCH_PIXELS = 2**15
 _MAX_GRADIENT_SIZE = 1024
@@ -60,7 +62,7 @@ def describe(
     parameters = sum(parameter.numel() for parameter in untouched.parameters())
     title = f"{model_name(arch)}: {parameters:,} parameters; sites: "
     title += ", ".join(f"{kinds[kind]} {kind}" for kind in KINDS)
-    parts = [title, site_table(untouched, calls, request)]
+    parts = [title, _site_table(untouched, calls, request)]
     if not request.wanted or not (request.candidates(calls) or request.sites):
         return "\n\n".join(
             [*parts, "Nothing is replaced: there is no site of a kind that was given an activation."]
@@ -80,7 +82,38 @@ def describe(
         batch = min(max(_BATCH_PIXELS // size**2, 4), 32)
         images, labels = torch.randn(batch, 3, size, size), torch.randint(num_classes, (batch,))
         parts.append(f"Gradient RMS at initialisation, on {batch} noise images of {size}×{size}:")
-        parts += gradient_report(
+        parts += _gradient_report(
             *(initial_gradients(model, images, labels) for model in (untouched, replaced))
         )
     return "\n\n".join(parts)
+
+
+def _site_table(model: nn.Module, calls: list[Call], request: Request) -> str:
+    """`index` is what `sites` counts by: the sites of the kinds that were given an activation."""
+    offered = request.candidates(calls)
+    picked = request.pick(calls) if request.wanted and (offered or request.sites) else {}
+    rows = []
+    for call in calls:
+        index = offered.index(call) if call in offered else None
+        new, scaled = "(stays)" if call.reachable else "(out of reach)", ""
+        if call in picked:
+            new = request.wanted[picked[call]]
+            if (factor := request.norm_scale or auto_factor(new)) != 1 and call.norms:
+                names = sorted(call.norms)
+                scaled = f"×{factor:g} on {', '.join(names) if len(names) < 3 else f'{len(names)} layers'}"
+            new = f"matched {new}" if request.match else new
+        old, kind = activation_label(call.activation(model)), call.kind or "(no site)"
+        rows.append(["" if index is None else str(index), call.name, kind, old, new, scaled])
+    return text_table([["index", "site", "kind", "old", "new", "norm_scale"], *rows])
+
+
+def _gradient_report(before: InitialGradients, after: InitialGradients) -> list[str]:
+    pairs = {name: (rms, after.rms[name]) for name, rms in before.rms.items()}
+    pairs["gradient norm (all parameters)"] = (before.norm, after.norm)
+    rows = [
+        [name, f"{old:.2e}", f"{new:.2e}", f"{new / old:.3g}" if old else "-"]
+        for name, (old, new) in pairs.items()
+    ]
+    warning = explosion_warning(after, before)
+    verdict = f"warning: {warning}" if warning else "The gradients are in range."
+    return [text_table([["layer", "before", "after", "ratio"], *rows]), verdict]

@@ -5,19 +5,29 @@ Only a trace reads code. What it finds can make a replacement more careful, and 
 
 import dis
 import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from gcu_zoo.replace.adapters import function_name
+Place = tuple[CodeType, int | None, int | None]  # the line and column at which an expression starts
+SELF, ANY = "<self>", "<any>"
+# What follows `self.act` in `if self.act is not None` and in `self.act.inplace = False`.
+_LOOKS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT", "STORE_ATTR")
+_PADDING = ("EXTENDED_ARG", "PUSH_NULL")
 
-# What follows `self.act` in `if self.act is not None` and in `self.act.inplace`, neither of which calls it.
-_LOOKS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT", "LOAD_ATTR", "STORE_ATTR")
-Counter = Callable[[FunctionType, CodeType], float]  # how many calls a piece of a function's code may make
+
+@dataclass
+class Use:
+    """An expression such as `self.acts[0]` or `F.relu`, which code calls or hands on."""
+
+    names: tuple[str, ...]  # It starts with SELF, a global's name or ANY. A computed index is ANY too.
+    place: Place | None = None  # None in a loop that may call it on other turns than it did
+    argument: tuple[str, ...] = ()  # the names of what comes next, as `self.a` in `F.relu(self.a(x))`
 
 
 def package_of(value: Any) -> str:
@@ -38,62 +48,75 @@ def other_methods(module: nn.Module) -> list[FunctionType]:
     return [method for method in _methods(kind) if method not in used]
 
 
+@lru_cache(maxsize=4096)
 def names_in(function: FunctionType) -> set[str]:
     """The attributes and globals that a function's code names."""
-    return {name for code in with_inner_code(function.__code__) for name in code.co_names}
+    return {name for code in _with_inner_code(function.__code__) for name in code.co_names}
 
 
-def with_inner_code(code: CodeType) -> Iterator[CodeType]:
+def uses_in(function: FunctionType) -> list[Use]:
+    own_name = function.__code__.co_varnames[:1]
+    return [use for code in _with_inner_code(function.__code__) for use in _uses(code, own_name)]
+
+
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from with_inner_code(constant)
+            yield from _with_inner_code(constant)
 
 
-def attribute_calls(name: str, holder: str | None = None) -> Counter:
-    """Counts `self.<name>(...)`, or else `<holder>.<name>(...)`. Once it is handed on, there is no limit."""
-
-    def count(function: FunctionType, code: CodeType) -> float:
-        receiver = (holder,) if holder else function.__code__.co_varnames[:1]
-        uses = [
-            (step.opname == "LOAD_METHOD" or "NULL" in step.argrepr, after)
-            for before, step, after in _lookups(code, {name})
-            if before == receiver
-        ]
-        is_handed_on = any(
-            not is_call and not after.opname.startswith(_LOOKS) and after.argrepr != "None"
-            for is_call, after in uses
-        )
-        return math.inf if is_handed_on else sum(is_call for is_call, _ in uses)
-
-    return count
-
-
-def function_calls(name: str) -> Counter:
-    """Counts `F.<name>`, `x.<name>_`, a global that stands for that function, and so on."""
-
-    def count(function: FunctionType, code: CodeType) -> float:
-        named = {key: function.__globals__.get(key) for key in code.co_names}
-        aliases = {key for key, value in named.items() if inspect.isroutine(value)}
-        names = {name, f"{name}_", *(key for key in aliases if function_name(named[key]) == name)}
-        return sum(
-            before != function.__code__.co_varnames[:1] or "GLOBAL" in step.opname
-            for before, step, _ in _lookups(code, names)
-        )
-
-    return count
+@lru_cache(maxsize=512)
+def _uses(code: CodeType, own_name: tuple[str, ...]) -> list[Use]:
+    """An attribute or an index lengthens an expression, and any other step of the bytecode begins one."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+    found: list[tuple[dis.Instruction, Use]] = []
+    for step, is_optional in zip(steps, _are_optional(steps), strict=True):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            name = step.argval
+        elif step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]"):
+            key = found[-1][0]
+            name = str(key.argval) if key.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else ANY
+            starts = [at for at, (first, _) in enumerate(found[:-1]) if _start(first) == _start(step)]
+            # The container's expression began before the key's, and goes on after it.
+            found.append(found.pop(starts[-1]) if starts else (step, Use((ANY,))))
+        else:
+            found.append((step, Use(())))
+            name = _first_name(step, own_name)
+        use = found[-1][1]
+        use.names, use.place = (*use.names, name), None if is_optional else (code, *_start(step))
+    return [
+        Use(use.names, use.place, () if after.is_jump_target else following.names)
+        for (_, use), (after, following) in pairwise(found)
+        if use.names != (ANY,) and not after.opname.startswith(_LOOKS) and after.argrepr != "None"
+    ]
 
 
-def _lookups(
-    code: CodeType, names: set[str]
-) -> Iterator[tuple[tuple[Any, ...], dis.Instruction, dis.Instruction]]:
-    """For each `<receiver>.<name>`: the receiver's last name, the step that looks it up, and the next."""
-    steps = dis.get_instructions(code) if names.intersection(code.co_names) else ()
-    real = [step for step in steps if step.opcode != dis.EXTENDED_ARG]
-    for before, step, after in zip(real, real[1:], real[2:], strict=False):
-        if step.opcode in dis.hasname and step.argval in names and step.opname.startswith("LOAD"):
-            # Newer Pythons load two variables in one step.
-            yield before.argval[-1:] if isinstance(before.argval, tuple) else (before.argval,), step, after
+def _are_optional(steps: list[dis.Instruction]) -> Iterator[bool]:
+    """Whether a loop may skip each step, and has several conditions before it.
+
+    One condition spares the last layer. With a second, as in `if i < last or self.clamp`, it may not.
+    """
+    loop_end = skipped_until = conditions = 0
+    for step in steps:
+        if step.opname == "FOR_ITER" and step.offset > loop_end:
+            loop_end, skipped_until, conditions = step.argval, 0, 0
+        elif "JUMP" in step.opname:
+            conditions += "IF" in step.opname
+            skipped_until = max(skipped_until, step.argval if step.argval > step.offset else loop_end)
+        yield conditions > 1 and step.offset < min(skipped_until, loop_end)
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
+    at = step.positions or dis.Positions()
+    return at.lineno, at.col_offset
+
+
+def _first_name(step: dis.Instruction, own_name: tuple[str, ...]) -> str:
+    if step.opname == "LOAD_GLOBAL":
+        return step.argval
+    loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Newer Pythons load two.
+    return SELF if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and loaded[-1:] == own_name else ANY
 
 
 @lru_cache(maxsize=512)

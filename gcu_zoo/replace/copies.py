@@ -2,18 +2,26 @@
 
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from functools import partial
 from itertools import chain
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from gcu_zoo.compat.torch_internals import child_table, own_attributes, set_child_table
+from gcu_zoo.compat.torch_internals import (
+    child_table,
+    own_attributes,
+    set_child_table,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 def light_copy(
@@ -61,6 +69,26 @@ def light_copy(
         return type(value)(map(copy, value)) if type(value) in (list, tuple, set) else value
 
     return copy_module(model)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Also those that torch doesn't look for: in a tokenizer's output, a dataclass or a distribution."""
+    found = []
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):
+            found += tensors_in(dict(leaf))
+        elif is_dataclass(type(leaf)) or isinstance(leaf, SimpleNamespace | Distribution):
+            found += tensors_in(getattr(leaf, "__dict__", None))
+    return found
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], inputs: Any) -> Any:
+    def converted(leaf: Any) -> Any:
+        return convert(leaf) if isinstance(leaf, Tensor) else type(leaf)(map_tensors(convert, dict(leaf)))
+
+    return tree_map_only((Tensor, Mapping), converted, inputs)
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:

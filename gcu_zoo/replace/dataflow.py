@@ -2,20 +2,21 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, takewhile
-from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gcu_zoo.compat.torch_internals import CHILD_ACCESSORS, Convolution, tree_leaves, version, view_base
+from gcu_zoo.compat.torch_internals import CHILD_ACCESSORS, Convolution, version, view_base
 from gcu_zoo.replace import recognise
 from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, PerCall, function_name
+from gcu_zoo.replace.code_reading import Place
+from gcu_zoo.replace.copies import tensors_in
 from gcu_zoo.replace.rerouting import calling_module, frames, original_class
 
 ACTIVATION = "activation"
@@ -94,8 +95,7 @@ class Event:
     shape: tuple[int, ...]
     axis: int | None  # of the input's channels, counted from the end
     time: int  # how many layers had finished
-    place: tuple[CodeType | None, object]  # the code that made the call, and where in it
-    functions: set[str]  # the names of those that led to it
+    places: set[Place]  # of the calls in the model's code that led to this one
     has_separate_backward: bool  # as `calling_module` tells it
 
     @property
@@ -186,10 +186,8 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _run_function(self, func: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        (owner, is_separate), function = (
-            calling_module(inspect.currentframe()),
-            Function(func, *args, **kwargs),
-        )
+        owner, is_separate = calling_module(inspect.currentframe())
+        function = Function(func, *args, **kwargs)
         reachable = owner is self._stack[-1] and len(inputs) == 1 and _may_adopt(self._stack[-1])
         holder = self._paths.get(id(owner), self._paths[id(self._stack[-1])])
         path = f"{holder}.{FUNCTION_PREFIX}{function_name(func)}".lstrip(".")
@@ -261,7 +259,6 @@ class Recorder(TorchFunctionMode):
         spatial = self._is_spatial(x, source) or bool(
             source and source.op.startswith("conv") and x.shape[2:].numel() > 1
         )
-        place, functions = _where_in_the_code()
         self.events.append(
             Event(
                 path=path,
@@ -277,8 +274,7 @@ class Recorder(TorchFunctionMode):
                 shape=tuple(x.shape),
                 axis=axis,
                 time=len(self.finished),
-                place=place,
-                functions=functions,
+                places=set(_places()),
                 has_separate_backward=has_separate_backward,
             )
         )
@@ -336,17 +332,11 @@ class Recorder(TorchFunctionMode):
             self._paused = False
 
 
-def _where_in_the_code() -> tuple[tuple[CodeType | None, object], set[str]]:
-    """The model's code that makes the current call, and the names of the functions that led there."""
-    callers = [
-        frame
-        for frame in takewhile(lambda frame: frame.f_code is not Recorder.run.__code__, frames())
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "gcu_zoo.replace."))
-    ]
-    if not callers:
-        return (None, None), set()
-    code, step = callers[0].f_code, callers[0].f_lasti // 2
-    return (code, next(islice(code.co_positions(), step, None))), {frame.f_code.co_name for frame in callers}
+def _places() -> Iterator[Place]:
+    for frame in takewhile(lambda frame: frame.f_code is not Recorder.run.__code__, frames()):
+        if not frame.f_globals.get("__name__", "").startswith(("torch.", "gcu_zoo.replace.")):
+            line, _, column, _ = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+            yield frame.f_code, line, column
 
 
 def _may_adopt(owner: nn.Module) -> bool:
@@ -354,10 +344,3 @@ def _may_adopt(owner: nn.Module) -> bool:
     names = getattr(getattr(original_class(owner).forward, "__code__", None), "co_names", ())
     containers = (Function, nn.Sequential, nn.ModuleList, nn.ModuleDict)
     return not isinstance(owner, containers) and not CHILD_ACCESSORS & {*names}
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    """torch doesn't look inside a mapping that is no dict, such as a tokenizer's output."""
-    leaves = tree_leaves(values)
-    inner = [tensor for leaf in leaves if isinstance(leaf, Mapping) for tensor in tensors_in(dict(leaf))]
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)] + inner

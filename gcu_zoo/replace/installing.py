@@ -18,13 +18,18 @@ from gcu_zoo.replace.trace import Call
 from gcu_zoo.replace.transformers_models import record_when_saved
 
 
-def install(model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn.Module]) -> None:
-    """`calls` is the whole trace, of this model or of one that it is a copy of."""
+def install(
+    model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn.Module], *, apart: bool = False
+) -> None:
+    """`calls` is the whole trace, of this model or of one that it is a copy of.
+
+    With `apart`, each site keeps a module of its own even where one would do for all.
+    """
     by_path = defaultdict(list)
     for call in calls:
         by_path[call.path].append(call)
     for path in dict.fromkeys(call.path for call in replacements):
-        _install(model, by_path[path], replacements)
+        _install(model, by_path[path], replacements, apart)
     if replacements:
         _leave_fused_transformer_path(model)
         record_when_saved(model)
@@ -38,7 +43,9 @@ def installed_at(model: nn.Module, call: Call) -> nn.Module | None:
     return unwrapped(found) if isinstance(found, nn.Module) else None
 
 
-def _install(model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn.Module]) -> None:
+def _install(
+    model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn.Module], apart: bool
+) -> None:
     """Put the new activations at the one attribute that all of `calls` go through.
 
     It is a plain module if every call that the code can make gets the same one. Otherwise routes choose.
@@ -58,7 +65,7 @@ def _install(model: nn.Module, calls: list[Call], replacements: Mapping[Call, nn
         _keep_other_layers(old, old_routes, sharing.layers, table, activations)
         old_routes.stop_watching(model)
     is_uniform = all(call in replacements for call in calls) and len(set(map(_form, activations))) == 1
-    if is_uniform and not activations[0].state_dict():
+    if is_uniform and not apart and not activations[0].state_dict():
         activations, table = activations[:1], {layer: (0,) * len(table[layer]) for layer in table}
 
     new, routes, untraced = activations[0], None, None

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gcu_zoo.activations.matched import Matched
-from gcu_zoo.compat.torch_internals import tree_map_only
 from gcu_zoo.replace.adapters import unwrapped
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.replace.copies import light_copy, map_tensors, placement, private_randomness
 from gcu_zoo.replace.curve_fit import POINTS, CurveGrid, normal_weights
 from gcu_zoo.replace.installing import install
 from gcu_zoo.replace.recognise import activation_label
@@ -20,7 +19,6 @@ from gcu_zoo.replace.trace import Call, as_arguments, native_size
 # Inputs that start small grow in training, so no site is fitted to a narrower spread than a norm layer gives.
 MIN_SPREAD = 1.0
 _MOST_GROWTH = 1.25
-_Key = TypeVar("_Key")
 
 
 def matched(activation: nn.Module, call: Call) -> Matched:
@@ -113,9 +111,7 @@ def _measure_inputs(
         noise = (torch.randn(shape, device="cpu").to(dtype) for shape in shapes)
         for inputs in noise if example_inputs is None else [example_inputs]:
             with suppress(Exception):  # the model may take another size
-                args, kwargs = as_arguments(
-                    model, tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs)
-                )
+                args, kwargs = as_arguments(model, map_tensors(lambda x: x.to(device, copy=True), inputs))
                 twin(*args, **kwargs)
                 break
     return moments
@@ -129,35 +125,30 @@ def watched_copy(
 ) -> nn.Module:
     """A model that shares this one's tensors, and shows `watch` the input and output of the watched sites."""
     twin = light_copy(model, lambda tensor: tensor)
-    watchers = {
-        call: _Watcher(call.name, unwrapped(call.activation(twin)), partial(watch, call)) for call in watched
-    }
-    install(twin, calls, watchers)
+    watchers = {call: _Watcher(unwrapped(call.activation(twin)), partial(watch, call)) for call in watched}
+    install(twin, calls, watchers, apart=True)
     return twin
 
 
 @contextmanager
-def watching_inputs(sites: Mapping[_Key, nn.Module], watch: Callable[[_Key, Tensor], None]) -> Iterator[None]:
-    """Show `watch` each site's key and input. For sites that are modules of their own, it needs no copy."""
+def watching_inputs(sites: Mapping[Call, nn.Module], watch: Callable[[Call, Tensor], Any]) -> Iterator[None]:
+    """Show `watch` the inputs of sites that are modules of their own. It may return another input."""
 
-    def hook(key: _Key, site: nn.Module, given: tuple[Tensor]) -> None:
-        watch(key, given[0])
+    def hook(call: Call, site: nn.Module, given: tuple[Tensor]) -> Any:
+        return watch(call, given[0])
 
     with ExitStack() as stack:
-        for key, site in sites.items():
-            stack.enter_context(site.register_forward_pre_hook(partial(hook, key)))
+        for call, site in sites.items():
+            stack.enter_context(site.register_forward_pre_hook(partial(hook, call)))
         yield
 
 
 class _Watcher(nn.Module):
-    def __init__(self, name: str, activation: nn.Module, watch: Callable[[Tensor, Tensor], None]) -> None:
+    def __init__(self, activation: nn.Module, watch: Callable[[Tensor, Tensor], None]) -> None:
         super().__init__()
-        self.name, self.activation, self.watch = name, activation, watch
+        self.activation, self.watch = activation, watch
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.activation(x.clone())  # it may work in place
         self.watch(x, y)
         return y
-
-    def extra_repr(self) -> str:
-        return self.name  # `install` gives the calls of a shared module one activation if theirs look alike

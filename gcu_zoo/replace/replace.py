@@ -9,19 +9,24 @@ from torch import nn
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.activations.registry import Choice
 from gcu_zoo.compat.torch_internals import uncompiled
+from gcu_zoo.errors import InputError
 from gcu_zoo.replace import recognise
 from gcu_zoo.replace.adapters import unwrapped
 from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.installing import install
 from gcu_zoo.replace.isolation import isolated
 from gcu_zoo.replace.matching import match_to_normal_inputs, matched
-from gcu_zoo.replace.measured_scale import measured_factors, scale_layers
-from gcu_zoo.replace.new_activations import arguments_by_kind, new_activation, same_activation
-from gcu_zoo.replace.norm_scale import auto_factor, remaining_factor, scale_norm
-from gcu_zoo.replace.request import Request
+from gcu_zoo.replace.norm_scale import (
+    auto_factor,
+    measured_factors,
+    remaining_factor,
+    scale_layers,
+    scale_norm,
+)
+from gcu_zoo.replace.request import Request, same_activation
 from gcu_zoo.replace.selection import Sites
 from gcu_zoo.replace.trace import Call, trace
-from gcu_zoo.replace.trained import TrainedWeightsError, is_trained
+from gcu_zoo.replace.trained import is_trained
 from gcu_zoo.replace.transformers_models import SavedActivations
 
 _MAX_NAMES = 20
@@ -158,9 +163,8 @@ def carry_out(
     scale_norms(model)
     scale_layers(model, factors)
     lowered = {norm for norm, site in scalings if (request.norm_scale or auto_factor(site.new)) < 1}
-    if replacements and (
-        fixed := sorted(norm for norm in lowered if model.get_submodule(norm).weight is None)
-    ):
+    fixed = sorted(norm for norm in lowered if model.get_submodule(norm).weight is None)
+    if replacements and fixed:
         warnings.warn(
             f"norm_scale can't lower {len(fixed)} normalisation layers without a scale, such as {fixed[0]},"
             " so the gradients may explode. Use match=True, or build them with affine=True.",
@@ -172,7 +176,7 @@ def carry_out(
 def _refuse_to_rescale(model: nn.Module, scalings: list[tuple[str, Site]]) -> None:
     for norm, site in scalings:
         if remaining_factor(model.get_submodule(norm), None, site.old, site.new) != 1:
-            raise TrainedWeightsError(
+            raise InputError(
                 f"these weights are trained, and plain {site.new} needs their normalisation layers rescaled,"
                 " which loses what they have learnt. convert_activations keeps most of it, and so does `fit`"
                 f" with model.match. To replace all the same, set norm_scale to {auto_factor(site.new):g},"
@@ -184,20 +188,16 @@ def prepare(
     model: nn.Module, calls: list[Call], request: Request
 ) -> tuple[dict[Call, Site], dict[Call, nn.Module]]:
     """The chosen sites, and a new activation for each that hasn't the requested one. Changes nothing."""
-    chosen, arguments = request.choose(calls), arguments_by_kind(request)
     sites, replacements = {}, {}
-    for call, kind in chosen.items():
-        name, source, old = request.wanted[kind], request.sources[kind], unwrapped(call.activation(model))
-        new = new_activation(model, call, name, source, arguments[kind])
+    for call, kind in request.choose(calls).items():
+        old, new = unwrapped(call.activation(model)), request.new_activation(model, call, kind)
         is_matched = isinstance(old, Matched)
-        if (is_matched and not request.match) or not same_activation(
-            old.activation if isinstance(old, Matched) else old, new, source
-        ):
+        curve = old.activation if isinstance(old, Matched) else old
+        if (is_matched and not request.match) or not same_activation(curve, new, request.sources[kind]):
             replacements[call] = matched(new, call).to(placement(model)[0]) if request.match else new
             is_matched = request.match
-        sites[call] = Site(
-            call.name, call.kind or call.forced_kind, recognise.activation_label(old), name, is_matched
-        )
+        label = recognise.activation_label(old)
+        sites[call] = Site(call.name, call.forced_kind, label, request.wanted[kind], is_matched)
     if replacements and request.sites is None and (unused := getattr(calls, "never_called", ())):
         names = ", ".join(unused[:_MAX_NAMES]) + (", ..." if len(unused) > _MAX_NAMES else "")
         warnings.warn(

@@ -1,26 +1,22 @@
 """The calls that go through one attribute: which are one site, and whether the code has more of them."""
 
 import inspect
-import math
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType
+from types import FunctionType
 
 from torch import nn
 
+from gcu_zoo.compat.torch_internals import child_table
 from gcu_zoo.replace import recognise
 from gcu_zoo.replace.adapters import FUNCTION_PREFIX, function_name
-from gcu_zoo.replace.code_reading import (
-    attribute_calls,
-    function_calls,
-    functions_of,
-    names_in,
-    other_methods,
-    with_inner_code,
-)
+from gcu_zoo.replace.code_reading import ANY, SELF, Use, functions_of, names_in, other_methods, uses_in
 from gcu_zoo.replace.dataflow import Event, Recorder
 from gcu_zoo.replace.routes import START, Table
+
+Finder = Callable[[FunctionType], list[Use]]  # the uses of one activation in a function's code
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,7 @@ class Sharing:
     order: tuple[int, ...]  # the site of each call that the trace made
     has_other_calls: bool  # whether the code has calls that it didn't make
     methods: frozenset[str]  # the names of those that may call the function, if it is one
+    bypasses: dict[int, str]  # by site: a method that gives its layer the old activation in another way
 
     @property
     def has_unused_layers(self) -> bool:
@@ -65,10 +62,10 @@ def sharing_of(model: nn.Module, recorder: Recorder, events: list[Event]) -> Sha
     table: Table = dict.fromkeys(ran, ())
     for (layer, _), index in sites.items():
         table[layer] += (index,)
-    parent = path.rpartition(".")[0]
-    feeding = [relative(f"{scope}.{layer}".lstrip("."), parent).partition(".")[0] for layer, _ in sites]
+    feeding = [relative(f"{scope}.{layer}".lstrip("."), path.rpartition(".")[0]) for layer, _ in sites]
     other_calls, methods = _read_code(model, events, feeding)
-    return Sharing(scope, tuple(layers.values()), table, tuple(order), other_calls, methods)
+    bypasses = dict(_bypasses(model, recorder, events[0], feeding))
+    return Sharing(scope, tuple(layers.values()), table, tuple(order), other_calls, methods, bypasses)
 
 
 def is_inside(path: str, module: str) -> bool:
@@ -82,39 +79,90 @@ def relative(path: str, module: str) -> str:
 def _read_code(model: nn.Module, events: list[Event], feeding: list[str]) -> tuple[bool, frozenset[str]]:
     """Whether the code has calls that the trace didn't make, and the methods that may make any.
 
-    `feeding` has, for each site, the holder's child that holds its layer.
+    `feeding` has each site's layer, named from the module that holds the activation.
     """
-    parent, _, attribute = events[0].path.rpartition(".")
-    holder = model.get_submodule(parent)
-    if attribute.startswith(FUNCTION_PREFIX):
-        name = attribute.removeprefix(FUNCTION_PREFIX)
-        readers = [(holder, function_calls(name))]
-        # After `self.act = F.relu`, any call of `self.act` is one of this function too.
-        has_other_calls = name in _held_functions(holder)
-    else:
-        has_other_calls = False
-        readers = [(holder, attribute_calls(attribute))]
-        if parent:
-            outer, _, name = parent.rpartition(".")
-            readers.append((model.get_submodule(outer), attribute_calls(attribute, name)))
-    made: dict[CodeType | None, set[object]] = defaultdict(set)
-    for event in events:
-        made[event.place[0]].add(event.place[1])
-    methods = {name for event in events for name in event.functions}
-    for module, count in readers:
-        others = other_methods(module)
-        for function in [*functions_of(module), *others]:
-            counts = {code: count(function, code) for code in with_inner_code(function.__code__)}
-            if not any(counts.values()):
-                continue
-            methods.add(function.__name__)
-            if function in others:
-                # It may run the same layers again, as timm's `forward_intermediates` does, or only list them.
-                total = sum(1 if written == math.inf else written for written in counts.values())
-                if total <= sum(layer in names_in(function) for layer in feeding):
-                    continue
-            has_other_calls |= any(written > len(made[code]) for code, written in counts.items())
+    path, layers = events[0].path, [layer.partition(".")[0] for layer in feeding]
+    traced = {place for event in events for place in event.places}
+    methods = {code.co_name for code, _, _ in traced}
+    # After `self.act = F.relu`, any call of `self.act` is one of this function too.
+    parent, _, attribute = path.rpartition(".")
+    has_other_calls = attribute in {
+        FUNCTION_PREFIX + name for name in _held_functions(model.get_submodule(parent))
+    }
+    for module, find in _finders(model, path):
+        used, others = functions_of(module), other_methods(module)
+        # A helper that names no layer is one more way to write the activation.
+        helpers = {f.__name__ for f in used if find(f) and names_in(f).isdisjoint(layers)} - {"forward"}
+        for function in [*used, *others]:
+            uses = find(function) + _uses_named(helpers, function)
+            if uses:
+                methods.add(function.__name__)
+            # Another method may run the same layers again, as timm's `forward_intermediates` does.
+            if function in used or len(uses) > sum(layer in names_in(function) for layer in layers):
+                has_other_calls |= any(use.place not in traced for use in uses)
     return has_other_calls, frozenset(methods)
+
+
+def _finders(model: nn.Module, path: str) -> Iterator[tuple[nn.Module, Finder]]:
+    """A function is called by its own module's code, and an attribute by that of any module around it."""
+    *outer, attribute = steps = path.split(".")
+    modules = [model.get_submodule(".".join(outer[:depth])) for depth in range(len(steps))]
+    if attribute.startswith(FUNCTION_PREFIX):
+        yield modules[-1], partial(_function_uses, modules[-1], attribute.removeprefix(FUNCTION_PREFIX))
+        return
+    ways = [
+        {name, ANY, str(int(name) - len(child_table(module))) if name.isdigit() else name}
+        for module, name in zip(modules, steps, strict=True)
+    ]
+    if not all(map(recognise.may_be_activation, modules[-1].children())):
+        ways[-1].remove(ANY)  # `self.layers[i]` runs the layers in turn.
+    for depth, module in enumerate(modules):
+        yield module, partial(_attribute_uses, ways[depth:])
+
+
+def _attribute_uses(ways: list[set[str]], function: FunctionType) -> list[Use]:
+    """`ways` has the spellings of each step from `self` to the attribute."""
+    return [
+        use
+        for use in (uses_in(function) if names_in(function) & ways[0] else ())
+        if len(use.names) == len(ways) + 1 and all(map(set.__contains__, [{SELF}, *ways], use.names))
+    ]
+
+
+def _function_uses(holder: nn.Module, name: str, function: FunctionType) -> list[Use]:
+    """`F.<name>`, `x.<name>_`, a global that stands for that function, and so on."""
+    named = {key: function.__globals__.get(key) for key in names_in(function)}
+    aliases = {
+        key for key, value in named.items() if inspect.isroutine(value) and function_name(value) == name
+    }
+    uses = _uses_named({name, f"{name}_", *aliases}, function)
+    return [use for use in uses if use.names[:-1] != (SELF,) or not hasattr(holder, use.names[-1])]
+
+
+def _uses_named(names: set[str], function: FunctionType) -> list[Use]:
+    return [use for use in uses_in(function) if use.names[-1] in names] if names & names_in(function) else []
+
+
+def _bypasses(
+    model: nn.Module, recorder: Recorder, event: Event, feeding: list[str]
+) -> Iterator[tuple[int, str]]:
+    """Untraced code such as `F.relu(self.a(x))`, where the trace saw `self.relu(self.a(x))`."""
+    parent, _, attribute = event.path.rpartition(".")
+    holder, label = model.get_submodule(parent), event.node.label
+    finders: list[Finder] = [
+        partial(_attribute_uses, [{name}])
+        for name, child in holder.named_children()
+        if name != attribute
+        and recognise.is_known_activation(child)
+        and recognise.activation_label(child) == label
+    ]
+    if not attribute.startswith(FUNCTION_PREFIX):
+        finders.append(partial(_function_uses, holder, "silu" if label == "swish" else label))
+    sites = {(SELF, *layer.split(".")): index for index, layer in enumerate(feeding)}
+    for function in [*functions_of(holder), *other_methods(holder)]:
+        for use in (use for find in finders for use in find(function) if use.argument in sites):
+            if use.place and not any(use.place in other.places for other in recorder.events):
+                yield sites[use.argument], function.__qualname__
 
 
 def never_called(model: nn.Module, recorder: Recorder, shared: dict[str, Sharing]) -> list[str]:

@@ -5,18 +5,17 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gcu_zoo.compat.torch_internals import tree_map_only
 from gcu_zoo.errors import InputError
 from gcu_zoo.replace import recognise
 from gcu_zoo.replace.adapters import Function, PerCall, function_name
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
-from gcu_zoo.replace.dataflow import Event, Recorder, tensors_in
+from gcu_zoo.replace.copies import light_copy, map_tensors, placement, private_randomness, tensors_in
+from gcu_zoo.replace.dataflow import Event, Recorder
 from gcu_zoo.replace.isolation import isolated, users_hooks
 from gcu_zoo.replace.kinds import is_site, kind_of, sets_scale
 from gcu_zoo.replace.sharing import Sharing, never_called, sharing_of
@@ -82,16 +81,21 @@ def trace(model: nn.Module, example_inputs: Any = None) -> list[Call]:
         raise InputError(
             "the model has lazy layers that have no weights yet. Run one batch through it first."
         )
-    tried = [example_inputs] if example_inputs is not None else _default_inputs(model)
+    sizes = dict.fromkeys([native_size(model), 32])
+    tried = [blank_images(model, size) for size in sizes] if example_inputs is None else [example_inputs]
     errors = []
     for inputs in tried:
         try:
             return _trace(model, inputs, guessed=example_inputs is None)
         except Exception as error:
             errors.append(error)
-    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(tried[0]))
-    cause = f"{type(errors[0]).__name__}: {str(errors[0]).rstrip('.')}"
-    raise TraceError(f"{type(model).__name__} can't run on input of shape {shapes} ({cause}).") from errors[0]
+    raise TraceError(cannot_run(model, tried[0], errors[0])) from errors[0]
+
+
+def cannot_run(model: nn.Module, inputs: Any, error: Exception) -> str:
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(inputs))
+    cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+    return f"{type(model).__name__} can't run on input of shape {shapes} ({cause})."
 
 
 def native_size(model: nn.Module) -> int:
@@ -104,19 +108,6 @@ def native_size(model: nn.Module) -> int:
 
 def blank_images(model: nn.Module, size: int) -> Tensor:
     return torch.zeros((), dtype=placement(model)[1], device="cpu").expand(2, 3, size, size)
-
-
-def _default_inputs(model: nn.Module) -> list[Tensor]:
-    return [blank_images(model, size) for size in dict.fromkeys([native_size(model), 32])]
-
-
-@dataclass(frozen=True)
-class _Conditions:
-    """How a pass is run."""
-
-    device: torch.device
-    gradients: bool = False
-    users_hooks: bool = False
 
 
 def _trace(model: nn.Module, inputs: Any, guessed: bool) -> Trace:
@@ -136,35 +127,36 @@ def _trace(model: nn.Module, inputs: Any, guessed: bool) -> Trace:
 def _record_somehow(model: nn.Module, inputs: Any, guessed: bool) -> Recorder:
     """Try the cheapest and quietest way first."""
     with suppress(Exception):  # The meta device costs nothing, but lacks values and some operations.
-        return _record(model, inputs, guessed, _Conditions(torch.device("meta")))
-    conditions = _Conditions(placement(model)[0])
+        return _record(model, inputs, guessed, torch.device("meta"))
+    gradients = hooks = False
     while True:
         try:
-            return _record(model, inputs, guessed, conditions)
+            return _record(model, inputs, guessed, placement(model)[0], gradients, hooks)
         except Exception as error:
-            if not conditions.gradients and "grad" in str(error):  # `forward` takes a derivative.
-                conditions = replace(conditions, gradients=True)
-            elif not conditions.users_hooks and users_hooks(model):  # It needs what they do.
-                conditions = replace(conditions, users_hooks=True)
+            if not gradients and "grad" in str(error):  # `forward` takes a derivative.
+                gradients = True
+            elif not hooks and users_hooks(model):  # It needs what they do.
+                hooks = True
             else:
                 raise
 
 
-def _record(model: nn.Module, inputs: Any, guessed: bool, conditions: _Conditions) -> Recorder:
+def _record(
+    model: nn.Module,
+    inputs: Any,
+    guessed: bool,
+    device: torch.device,
+    gradients: bool = False,
+    hooks: bool = False,
+) -> Recorder:
     def copied(tensor: Tensor) -> Tensor:
-        needs_gradient = conditions.gradients and tensor.requires_grad
-        return tensor.detach().to(conditions.device, copy=True).requires_grad_(needs_gradient)
-
-    def copied_argument(value: Any) -> Any:
-        if isinstance(value, Mapping) and not isinstance(value, dict):
-            return type(value)(copied_argument(dict(value)))  # type: ignore[call-arg]
-        return tree_map_only(Tensor, copied, value)
+        return tensor.detach().to(device, copy=True).requires_grad_(gradients and tensor.requires_grad)
 
     with (
-        isolated(model, quiet=not conditions.users_hooks),
+        isolated(model, quiet=not hooks),
         warnings.catch_warnings(action="ignore"),
         torch.inference_mode(False),
-        torch.set_grad_enabled(conditions.gradients),
+        torch.set_grad_enabled(gradients),
         private_randomness(placement(model)[0]),
     ):
         # The model's mode is set, and put back, because a closure in the copy can reach the model's layers.
@@ -175,8 +167,7 @@ def _record(model: nn.Module, inputs: Any, guessed: bool, conditions: _Condition
             for name, value in list(vars(module).items()):
                 if inspect.isroutine(value) and function_name(value) in recognise.FUNCTIONS:
                     setattr(module, name, Function(value))
-        args, kwargs = as_arguments(model, inputs)
-        args, kwargs = tuple(map(copied_argument, args)), copied_argument(kwargs)
+        args, kwargs = as_arguments(model, map_tensors(copied, inputs))
         recorder = Recorder(twin, model, _batch_size(model, inputs))
         output = recorder.run(twin, args, kwargs)
     # After `x.view(-1, features)` a wrong image size still runs, as a larger batch.

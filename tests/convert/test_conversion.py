@@ -1,12 +1,14 @@
 import copy
 import pickle
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from second_device import on_second_device
 from torch import nn
+from torch.distributions import Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 from gcu_zoo import InputError, convert_activations, replace_activations
@@ -188,6 +190,29 @@ def test_every_output_is_measured_and_the_worst_is_reported():
     assert conversion.error == pytest.approx(error(model.deep, original.deep, torch.randn(2000, 6)), rel=0.7)
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda y: torch.complex(y, y), lambda y: Normal(y, y.abs() + 1), lambda y: SimpleNamespace(y=y)]
+)
+def test_outputs_of_other_types_are_measured(wrap):
+    class Wrapped(TwoHeads):
+        def forward(self, x):
+            return self.plain(x), wrap(self.deep(x))
+
+    torch.manual_seed(0)
+    conversion = convert_activations(Wrapped(), "gcu", torch.randn(64, 6), max_error=10)
+    assert conversion.outputs[0].error == 0 < conversion.error
+    assert conversion.held_out_inputs == 32 and "may be 25 points off" in str(conversion)
+
+
+def test_a_network_that_takes_its_own_derivative_is_pointed_to_the_inner_one():
+    class Slopes(TwoHeads):
+        def forward(self, x):
+            return torch.func.vmap(torch.func.jacrev(self.deep))(x)
+
+    with pytest.raises(InputError, match="Convert the inner network"):
+        convert_activations(Slopes(), "gcu", torch.randn(64, 6))
+
+
 def test_the_result_says_what_range_it_holds_for_and_a_limit_can_be_raised():
     model, x, _ = trained(Vectors)
     conversion = convert_activations(model, lambda z: 0 * z, x.clamp(-1, 2), max_error=float("inf"))
@@ -261,6 +286,7 @@ def failing(x):
         (lambda z: 0 * z, lambda x: x, {}, "too far"),
         ("gcu", lambda x: x / 0, {}, "NaN or an infinite"),
         ("gcu", lambda x: x[:, :3], {}, "can't run on input"),
+        ("gcu", lambda x: (x, x[:, :1]), {}, "can't run on input"),
         ("gcu", lambda x: ["photo.jpg"], {}, "a batch is a tensor"),
         ("gcu", failing, {}, "the disk is gone"),
         ("gcu", lambda x: x, {"sites": "9"}, "picks none"),

@@ -129,6 +129,11 @@ class Wrapper(Conditional):
         return super().forward(*args, **kwargs)
 
 
+class Flagged(Conditional):
+    def forward(self, x, features=False):
+        return self.first(x) if features else super().forward(x)
+
+
 class WithLoss(Conditional):
     def forward(self, x, labels=None):
         logits = super().forward(x)
@@ -154,6 +159,9 @@ X, LABELS = torch.ones(8, 4), torch.arange(8) % 3
     [
         (Conditional, (X, LABELS), None, 1),
         (Conditional, (X, X), 1, 1),
+        (Conditional, (X, X[:, :3]), None, "forward_args=2"),
+        (Conditional, X, 2, "a batch has one item"),
+        (Flagged, (X, X[:, :3]), None, 1),
         (Conditional, (X, X, LABELS), None, "forward_args=2"),
         (Wrapper, (X, X), None, "forward_args=2"),
         (Wrapper, (X, LABELS), None, 1),

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,7 +20,7 @@ from gcu_zoo import GCU, InputError, gcu, replace_activations
 from gcu_zoo.activations.matched import Matched
 
 X = torch.randn(2, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*stay. some calls of relu")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*stay. some calls of (relu|stages)")
 matched_or_not = pytest.mark.parametrize("match", [False, True])
 
 
@@ -398,3 +399,96 @@ def test_an_edit_to_its_code_leaves_a_pickled_model_whole(tmp_path, monkeypatch)
     stored = pickle.dumps(model)
     exec(source.replace("        return", "        print(end=str())\n        return"), vars(module))
     assert_close(pickle.loads(stored)(X), gcu(F.linear(X, model.weight, model.bias)))
+
+
+@either_way
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+    def forward(self, x):
+        for at, layer in enumerate([self.a, self.b]):
+            x = layer(x)
+            if at == 0 or self.flag:
+                x = act(x)
+        return x
+    """,
+        """
+    def helper(self, z):
+        return act(z)
+    def forward(self, x):
+        y = self.b(self.helper(self.a(x)))
+        return self.helper(y) if self.flag else y
+    """,
+        """
+    def forward(self, x):
+        f = act
+        y = self.b(f(self.a(x)))
+        return f(y) if self.flag else y
+    """,
+    ],
+    ids=["loop", "helper", "variable"],
+)
+def test_a_clamp_stays_that_goes_through_the_same_code_as_a_site(call, source):
+    replaced(model := written(source.replace("= act\n", f"= {call}\n"), call))
+    model.flag = True
+    assert_close(model(X), model.b(gcu(model.a(X))).relu())
+
+
+@pytest.mark.parametrize(
+    ("site", "clamp"),
+    [
+        ("[f(self.a(x)) for f in self.acts][0]", "self.acts[0]"),
+        ("self.acts[0](self.a(x))", "self.acts[self.flag - 1]"),
+        ("self.acts['first'](self.a(x))", "self.acts['first']"),
+        ("self.body(x)", "self.body[-1]"),
+        ("self.stages[0](x)", "self.stages[0].inner.relu"),
+    ],
+)
+def test_a_clamp_stays_that_reaches_a_site_by_index_or_from_afar(site, clamp):
+    source = f"""
+    def forward(self, x):
+        y = self.b({site})
+        return {clamp}(y) if self.flag else y
+    """
+    model, inner = (
+        written(source, ""),
+        written("    def forward(self, x): return act(self.a(x))", "self.relu"),
+    )
+    a = model.a
+    if "body" in site or "stages" in site:
+        del model.a
+    if "body" in site:
+        model.body = nn.Sequential(a, nn.ReLU())
+    elif "stages" in site:
+        model.stages, a = nn.ModuleList([nn.Sequential(OrderedDict(inner=inner))]), inner.a
+    else:
+        model.acts = nn.ModuleDict({"first": nn.ReLU()}) if "first" in site else nn.ModuleList([nn.ReLU()])
+    replaced(model)
+    model.flag = True
+    assert_close(model(X), model.b(gcu(a(X))).relu())
+
+
+@pytest.mark.parametrize(("traced", "other"), [("self.relu", "torch.relu"), ("F.relu", "self.relu")])
+def test_a_layer_that_another_path_gives_the_old_activation_is_refused(traced, other):
+    source = f"""
+    def forward(self, x):
+        return self.b({traced}(self.a(x)))
+    def features(self, x):
+        return {other}(self.a(x))
+    """
+    with pytest.raises(InputError, match="Network.features has a path"):
+        replaced(written(source, "self.relu"))
+
+
+def test_a_loop_that_only_spares_its_last_layer_gets_a_plain_module():
+    source = """
+    def forward(self, x):
+        for at, layer in enumerate([self.a, self.b]):
+            x = layer(x)
+            if at < 1:
+                x = act(x)
+        return x
+    """
+    replaced(model := written(source, "self.relu"))
+    assert isinstance(model.relu, GCU)

@@ -71,3 +71,18 @@ def test_trained_weights_without_norms_are_left_however_large_their_gradients():
     with pytest.warns(UserWarning, match="convert_activations"):
         replace_activations(model, "cubic")
     assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_network_with_one_hidden_layer_shows_its_training():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 1))
+    assert not is_trained(model) and is_trained(train(model, 400))
+
+
+def test_copied_blocks_and_a_mirrored_decoder_are_fresh():
+    torch.manual_seed(0)
+    for _ in range(10):
+        assert not is_trained(nn.Sequential(*map(copy.deepcopy, [nn.Linear(32, 32)] * 30)))
+    encoder, decoder = nn.Linear(8, 64), nn.Linear(64, 8)
+    decoder.weight.data = encoder.weight.data.T
+    assert not is_trained(nn.Sequential(encoder, nn.Tanh(), decoder))
