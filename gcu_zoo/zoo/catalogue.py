@@ -15,6 +15,8 @@ DEFAULT_WEIGHTS = {
     "efficientnet_b0.gcu_in1k",
     "resnet20.gcu_cifar10",
     "resnet20.relu_cifar10",
+    "vgg16_bn.gcu_imagenette",
+    "vgg16_bn.relu_imagenette",
 }
 
 
