@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import StochasticWeightAveraging, TQDMProgressBar
 from lightning.pytorch.plugins import LayerSync
 
 
@@ -24,6 +24,12 @@ def spawns_its_processes(trainer: Trainer) -> bool:
 def resume_at_epoch_ends(trainer: Trainer) -> None:
     """With max_steps set, Lightning resumes as if in mid-epoch and loses an epoch. Ours end with one."""
     vars(trainer.fit_loop)["_iteration_based_training"] = lambda: False
+
+
+def first_averaged_epoch(averaging: StochasticWeightAveraging, epochs: int) -> int:
+    """The epoch, from 0, whose starting weights open the average. `swa_start` tells only during `fit`."""
+    start = averaging._swa_epoch_start
+    return max((int(epochs * start) if isinstance(start, float) else start) - 1, 0)
 
 
 class ClockedProgressBar(TQDMProgressBar):

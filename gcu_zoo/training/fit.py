@@ -24,6 +24,7 @@ from gcu_zoo.training.callbacks.bookkeeping import (
     StepTimer,
 )
 from gcu_zoo.training.callbacks.mistakes import MISTAKES_PICTURE, Mistakes
+from gcu_zoo.training.callbacks.stochastic_averaging import AveragingSupport, averaging_of
 from gcu_zoo.training.classifier import Diverged
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.layers import Config, config_layer
@@ -177,10 +178,15 @@ def _train_and_score(
 ) -> bool:
     """Returns whether the run finished. If not, it diverged."""
     trainer, model = built.trainer, built.model
+    averaging = averaging_of(trainer)
+    if support := averaging and AveragingSupport(averaging):
+        trainer.callbacks.append(support)
     try:
         start = run.checkpoint.path if run.checkpoint else None
         trainer.fit(model, datamodule=built.data, ckpt_path=start, weights_only=True)
         opening.call()  # where every epoch was trained already, and only the scoring is left
+        if support:
+            support.finish(trainer, model, built.data, run.seed)
         file = plan.folder.checkpoint_file
         saves = run.config["trainer"]["enable_checkpointing"] is not False and file.exists()
         kept.settle(trainer, model, file if saves else None)

@@ -7,16 +7,18 @@ from dataclasses import replace
 from functools import lru_cache
 
 import torch
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 
 from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.hardware import cpu_by_default
 from gcu_zoo.replace.equal_start import calibrate_init
 from gcu_zoo.replace.gradients import explosion_warning, initial_gradients
+from gcu_zoo.runs.setting import differences
 from gcu_zoo.scores import METRICS
 from gcu_zoo.training.assembly import Assembly, assemble, quiet_lightning
 from gcu_zoo.training.callbacks.feature_maps import FeatureMaps
 from gcu_zoo.training.callbacks.gradient_rms import GradientRMS
+from gcu_zoo.training.callbacks.stochastic_averaging import check_averaging, check_not_yet_averaged
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.config.description import RunDescription
 from gcu_zoo.training.config.parsing import describe_run
@@ -48,6 +50,7 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
     model.prepare_fit(data, trainer.callbacks)
     if not (trainer.limit_val_batches or (data.has_test and trainer.limit_test_batches)):
         raise InputError("with trainer.limit_val_batches 0, no split is left to score the model on.")
+    check_averaging(trainer, model.hparams["ema"])
     for callback in trainer.callbacks:
         if isinstance(callback, BatchSizeFinder | LearningRateFinder):
             raise InputError(
@@ -66,12 +69,10 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
     data.check_framing(plan.is_new)
     if plan.is_new:
         require_backbone_epochs(model.hparams["freeze_epochs"], _planned_epochs(built))
-    # It adds an epoch for batch norm that would count as trained, and resumes with other rates.
-    if not plan.result and any(isinstance(c, StochasticWeightAveraging) for c in trainer.callbacks):
-        raise InputError(
-            "StochasticWeightAveraging can't be resumed or scored exactly. Average with model.ema,"
-            " or with Lightning's WeightAveraging. To train on from a run that had it, use --model.weights."
-        )
+    if run.checkpoint:
+        before = run.checkpoint.record(has_batch_norm(model.network)).get("setting", {})
+        if differences(before, plan.record["setting"]):
+            check_not_yet_averaged(run.checkpoint)
     return plan
 
 

@@ -1,10 +1,12 @@
 """Lightning's own tools give what they promise, or are refused."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer, callbacks
 from lightning.pytorch.tuner import Tuner
-from tiny_runs import TINY, column_of, printed, result_of, rows_of
+from tiny_runs import TINY, checkpoint_of, column_of, printed, result_of, rows_of, same_weights
 from torch.overrides import TorchFunctionMode
 
 import gcu_zoo
@@ -18,6 +20,9 @@ BATCH_NORM = "--model.arch=normed", "--model.arch_args=null", "--model.norm_scal
 
 def callback(name, **arguments):
     return f"--trainer.callbacks+={name}", *(f"--trainer.callbacks.{k}={v}" for k, v in arguments.items())
+
+
+SWA = callback("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2, annealing_epochs=9)
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +45,16 @@ def assert_lists_the_kept_weights(cli, run):
 
 
 class Watch(Callback):
-    """Keeps each step's rate."""
+    """Keeps each epoch's starting weights, and each step's rate."""
 
-    rates = []
+    weights, rates = [], []
 
-    def on_fit_start(self, trainer, model):
-        Watch.rates = []
+    def setup(self, trainer, model, stage):
+        if stage == "fit":
+            Watch.weights, Watch.rates = [], []
+
+    def on_train_epoch_start(self, trainer, model):
+        Watch.weights.append({name: value.detach().clone() for name, value in model.named_parameters()})
 
     def on_before_optimizer_step(self, trainer, model, optimizer):
         Watch.rates.append(optimizer.param_groups[0]["lr"])
@@ -60,10 +69,44 @@ class HalveAtTheEnd(Callback):
 WATCH = callback(f"{__name__}.Watch")
 
 
+@pytest.mark.parametrize("network", [(), BATCH_NORM], ids=["plain", "batch norm"])
+def test_stochastic_averaging_keeps_and_lists_the_average(cli, tmp_path, recwarn, network):
+    run = tmp_path / "run"
+    assert cli("fit", *SHORT, *network, *SWA, *WATCH, "--run_dir=run").code == 0
+    assert not [warning for warning in recwarn if "serialize" in str(warning.message)]
+    kept = checkpoint_of(run)["state_dict"]
+    for name in Watch.weights[0]:
+        torch.testing.assert_close(
+            kept[name], torch.stack([each[name] for each in Watch.weights[1:]]).mean(0)
+        )
+    assert result_of(run)["epochs"] == len(Watch.weights) == 4
+    assert_lists_the_kept_weights(cli, run)
+    if network:
+        images, _ = gcu_zoo.ImageData("digits", image_size=12).sample_batch("train", 10**6)
+        model = gcu_zoo.Classifier.load_from_checkpoint(run / "checkpoints/last.ckpt")
+        outputs = model.network[0](model.normalise(images))
+        torch.testing.assert_close(kept["network.1.running_mean"], outputs.mean((0, 2, 3)), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("epochs_done", [1, 3, 4])
+def test_stochastic_averaging_resumes_exactly(cli, tmp_path, epochs_done):
+    flags = "fit", *SHORT, *BATCH_NORM, *SWA
+    stops = [None] * (epochs_done - 1) + [SystemExit(9)]
+    with patch("gcu_zoo.training.loggers.MetricsCSV.write", side_effect=stops):
+        assert cli(*flags, "--run_dir=run").code == 9
+    assert cli("fit", "--ckpt_path=run").code == cli(*flags, "--run_dir=whole").code == 0
+    assert same_weights(tmp_path / "run", tmp_path / "whole")
+    assert rows_of(tmp_path / "run") == rows_of(tmp_path / "whole")
+    longer = cli("fit", "--ckpt_path=run", "--trainer.max_epochs=5")
+    assert longer.code == 2 and "use it as --model.weights" in longer.err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (callback("StochasticWeightAveraging", swa_lrs=0.01), "model.ema"),
+        ([*SWA, "--trainer.max_steps=6"], "only after trainer.max_epochs"),
+        ([*SWA, *callback("EarlyStopping", monitor="val/loss")], "only after trainer.max_epochs"),
+        ([*SWA, "--trainer.callbacks.swa_epoch_start=9"], "no trained weights"),
         (callback("LearningRateFinder"), "another value than the run lists"),
         (callback("BatchSizeFinder"), "another value than the run lists"),
     ],

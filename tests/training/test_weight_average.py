@@ -113,6 +113,22 @@ def test_two_processes_train_as_one_and_resume_exactly(cli, cli_process, tmp_pat
     assert (sheets[0] != sheets[1]).mean() < 0.001  # A percentage may round the other way.
 
 
-def test_a_decay_of_one_is_refused(cli):
-    outcome = cli("fit", *TINY, "--model.ema=1")
-    assert outcome.code == 2 and "model.ema" in outcome.err
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model.ema=1"], "below 1"),
+        (
+            [
+                "--model.ema=0.9",
+                "--trainer.callbacks+=StochasticWeightAveraging",
+                "--trainer.callbacks.swa_lrs=1",
+            ],
+            "both",
+        ),
+    ],
+)
+def test_refusals(cli, flags, cause):
+    outcome = cli("fit", *TINY, *flags)
+    assert outcome.code == 2
+    assert "model.ema" in outcome.err
+    assert cause in outcome.err
