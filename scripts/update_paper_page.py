@@ -1,12 +1,12 @@
-"""Rebuild the tables and plots of docs/paper.md, by running `report` on the runs in docs/results.
+"""Rebuild the tables and plots of docs/paper.md and docs/why.md, by `report` on the runs in docs/results.
 
 A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
 full-width runs, and `against_gcuN` compares its Swish and Mish rows with GCU. `widths` covers Table 2's first
 two rows at every width. `best_rates` covers the runs of sweeps/narrow_best_rates, `first_choice` leaves out
-ReLU's second rate, and `rates` is the table that chose the rates. Any other name is a folder of
-docs/results, in which each row may have a rate of its own. In place of the columns, the word `controls` takes
-the sentences on how much of a lead remains without oscillation and with an equal start.
+ReLU's second rate, and `rates` is the table that chose the rates. `why_narrow` and `why_rates` are
+those two with the controls, and `table4_reduced` covers that folder. In place of the columns, the word
+`controls` takes the sentences on how much of a lead remains without oscillation and with an equal start.
 """
 
 import argparse
@@ -48,13 +48,14 @@ def report_blocks(
 def rates_table(runs: list[Run]) -> str:
     """Each activation's held-out accuracy at each rate."""
     scores: dict[str, dict[float, float]] = {"relu": {}, "gcu": {}}
-    for run in runs:
+    for run in sorted(runs, key=lambda run: "model.init_scale" in run.result["setting"]):
         read_curves(run)
         last = list(run.curves["val/acc"].values())[-LAST_EPOCHS:]
-        scores[run.result["conv_activation"]][run.result["lr"]] = 100 * fmean(last)
+        name = run.result["conv_activation"] + ", equal start" * ("model.init_scale" in run.result["setting"])
+        scores.setdefault(name, {})[run.result["lr"]] = 100 * fmean(last)
     rows = [
-        [f"{rate:g}", *(f"{by_rate[rate]:.2f}" for by_rate in scores.values())]
-        + [" and ".join(name for name, by_rate in scores.items() if by_rate[rate] == max(by_rate.values()))]
+        [f"{rate:g}", *(f"{by_rate[rate]:.2f}" if rate in by_rate else "–" for by_rate in scores.values())]
+        + ["; ".join(name for name, by_rate in scores.items() if by_rate.get(rate) == max(by_rate.values()))]
         for rate in sorted(scores["relu"])
     ]
     return markdown_table(["Rate", *(f"{name} (%)" for name in scores), "Best for"], rows)
@@ -77,17 +78,17 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
     first_choice = [
         run for run in at_best_rates if (run.result["conv_activation"], run.result["lr"]) != SECOND_CHOICE
     ]
-    reports |= {
+    tries = find_runs(docs / "results/narrow_rates")
+    controls = at_best_rates + find_runs(docs / "results/why_narrow")
+    return reports | {
         "widths": report_blocks("widths", pair, docs, page),
-        "rates": [rates_table(find_runs(docs / "results/narrow_rates"))],
+        "rates": [rates_table(tries)],
         "best_rates": report_blocks("best_rates", at_best_rates, docs, page, select="model.lr"),
         "first_choice": report_blocks("first_choice", first_choice, docs, page, select="model.lr"),
+        "why_rates": [rates_table(tries + find_runs(docs / "results/why_narrow_rates"))],
+        "why_narrow": report_blocks("why_narrow", controls, docs, page, select="model.lr"),
+        "table4_reduced": report_blocks("vgg16", find_runs(docs / "results/table4_reduced"), docs, page),
     }
-    for name in {name for name, _ in MARKED_TABLE.findall(page)} - reports.keys():
-        runs = find_runs(docs / "results" / name)
-        has_rates = len({run.result.get("lr") for run in runs}) > 1
-        reports[name] = report_blocks(name, runs, docs, page, select="model.lr" if has_rates else None)
-    return reports
 
 
 def table_with(columns: list[str], blocks: list[str]) -> str:
@@ -108,16 +109,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
     docs = parser.parse_args().docs
-    file = docs / "paper.md"
-    page = file.read_text(encoding="utf-8")
-    reports = page_reports(docs, page)
+    pages = {docs / name: (docs / name).read_text(encoding="utf-8") for name in ("paper.md", "why.md")}
+    reports = page_reports(docs, "".join(pages.values()))
 
     def rebuilt(marked: re.Match[str]) -> str:
         name, columns = marked.groups()
         return f"<!-- {name}: {columns} -->\n\n{table_with(columns.split('; '), reports[name])}"
 
-    file.write_text(MARKED_TABLE.sub(rebuilt, page), encoding="utf-8")
-    print(f"{file}: now hold the verdicts to the new tables.")
+    for file, page in pages.items():
+        file.write_text(MARKED_TABLE.sub(rebuilt, page), encoding="utf-8")
+        print(f"{file}: now hold the verdicts to the new tables.")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ SMALL = {
     "paper/cifar10": (10, [], 1_250_858),
     "paper/cifar100": (100, [], 1_297_028),
     "paper/imagenette": (10, ["--data.image_size=32"], 33_638_218),
+    "paper/imagenette_reduced": (10, [], 9_996_202),
     "transfer": (
         3,
         ["--data.image_size=64", "--model.pretrained=false", "--model.freeze_epochs=0"],
@@ -19,6 +20,7 @@ SMALL = {
     ),
     "ddp": (10, [], 269_722),
     **{name: (10, [], 269_722) for name in TRAINING_CONFIGS if name.startswith("zoo/resnet20_")},
+    **{name: (10, [], 2_297_710) for name in TRAINING_CONFIGS if name.startswith("zoo/vgg16_")},
 }
 # These need their original's weights, so tests/zoo runs them on a tiny one.
 DISTILLATIONS = [name for name in TRAINING_CONFIGS if name.endswith("_in1k")]

@@ -13,7 +13,7 @@ from gcu_zoo.report.paper_tables import PAPER_TABLES, recipe_of
 from gcu_zoo.zoo import read_weights
 
 ROOT = Path(__file__).parents[2]
-KEPT = sorted((ROOT / "docs/results").glob("table*/*/result.json"))
+KEPT = sorted((ROOT / "docs/results").glob("table?/*/result.json"))
 
 
 def script(name, *args):
@@ -39,13 +39,14 @@ def test_a_sweep_goes_on_from_kept_results(cli, tmp_path):
 def test_the_papers_page_is_what_the_kept_results_give(tmp_path):
     plots = shutil.ignore_patterns("table*.png", "widths*.png", "best_rates*.png")
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=plots)
-    page = (docs / "paper.md").read_text(encoding="utf-8")
-    emptied, tables = re.subn(r"-->\n\n(\|.*\n)+", "-->\n", page)
-    assert tables >= len(PAPER_TABLES)
-    (docs / "paper.md").write_text(emptied, encoding="utf-8")
+    pages = {docs / name: (docs / name).read_text(encoding="utf-8") for name in ("paper.md", "why.md")}
+    for file, page in pages.items():
+        emptied, tables = re.subn(r"-->\n\n([|-] .*\n)+", "-->\n", page)
+        assert tables >= len(PAPER_TABLES)
+        file.write_text(emptied, encoding="utf-8")
     script("update_paper_page.py", "--docs", docs)
-    assert (docs / "paper.md").read_text(encoding="utf-8") == page
-    for image in re.findall(r"\((images/.*?)\)", page):
+    assert {file: file.read_text(encoding="utf-8") for file in pages} == pages
+    for image in re.findall(r"\((images/.*?)\)", "".join(pages.values())):
         assert (docs / image).exists() and (ROOT / "docs" / image).exists()
 
 
