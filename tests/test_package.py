@@ -94,4 +94,4 @@ def test_a_type_checker_sees_every_exports_type(tmp_path):
     ).stdout
     assert printed.count("Revealed type") == len(gcu_zoo.__all__)
     assert 'Revealed type is "Any"' not in printed
-    assert printed.count("error:") == 1 and "fitt" in printed
+    assert printed.count(": error:") == 1 and "fitt" in printed

@@ -21,6 +21,8 @@ from torch import nn
 from gcu_zoo.compat.lightning_internals import set_layer_sync, spawns_its_processes, syncs_batch_norm
 from gcu_zoo.errors import InputError
 
+_MPI_RANKS = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "JSM_NAMESPACE_RANK"
+
 
 def launcher_environment() -> ClusterEnvironment | None:
     """That of torchrun or srun, where one of them has started the ranks."""
@@ -30,8 +32,13 @@ def launcher_environment() -> ClusterEnvironment | None:
 
 
 def cluster_environment() -> ClusterEnvironment | None:
-    """The Trainer's plugin. Left to itself, Lightning takes any process in a SLURM job for a rank."""
-    return launcher_environment() or (LightningEnvironment() if "SLURM_NTASKS" in os.environ else None)
+    """The Trainer's plugin. It is None, which leaves the choice to Lightning, only under mpirun or jsrun.
+
+    Left to itself, Lightning takes any process in a SLURM job for a rank. And where mpi4py is installed it
+    starts MPI to look for other ranks, which can abort a process that has none.
+    """
+    leaves_the_choice = "SLURM_NTASKS" not in os.environ and any(name in os.environ for name in _MPI_RANKS)
+    return launcher_environment() or (None if leaves_the_choice else LightningEnvironment())
 
 
 def launched_layout() -> tuple[int, int] | None:

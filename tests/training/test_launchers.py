@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 from forked_tasks import batch_variables, srun_variables, task_server
+from lightning.pytorch.plugins.environments import MPIEnvironment
 from tiny_runs import TINY, column_of, files_of, result_of
 
 from gcu_zoo import InputError
@@ -36,6 +38,13 @@ def trainer_under(variables, *flags):
     os.environ.update(variables)
     with quiet_lightning():
         return build_trainer(describe_run("fit", [*TINY, *flags]))
+
+
+@pytest.mark.parametrize(("variables", "asked"), [({}, False), ({"OMPI_COMM_WORLD_RANK": "0"}, True)])
+def test_mpi_is_started_only_under_mpirun(variables, asked):
+    with patch.object(MPIEnvironment, "detect", return_value=False) as detect:
+        trainer_under(variables)
+    assert detect.called == asked
 
 
 @pytest.fixture(autouse=True)
