@@ -13,8 +13,14 @@ from gcu_zoo.convert.calibration import StoredBatches
 from gcu_zoo.convert.closeness import Moments
 from gcu_zoo.convert.running import repeatable, run_on
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.curve_fit import POINTS, normal_weights
-from gcu_zoo.replace.matching import curve_grids, site_function, watched_copy, watching_inputs
+from gcu_zoo.replace.matching import (
+    POINTS,
+    curve_grids,
+    normal_weights,
+    site_function,
+    watched_copy,
+    watching_inputs,
+)
 from gcu_zoo.replace.trace import Call
 
 _INPUTS_FOR_MOMENTS, _INPUTS_FOR_FIRST_MATCH, _INPUTS_FOR_SECOND_MATCH = 64, 192, 512

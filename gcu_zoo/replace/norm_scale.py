@@ -1,7 +1,7 @@
 """Start the layers in front of an oscillating activation at a lower scale.
 
-A fixed factor lowers the normalisation layers. It can't work where none feeds a site, as in SqueezeNet, or
-where many are summed, as in MobileOne. There the factor is measured, if the weights are fresh.
+A fixed factor lowers the normalisation layers. It can't work where none feeds a site, as in SqueezeNet, where
+many are summed, as in MobileOne, or where training has moved their scales. There the factor is measured.
 """
 
 import math
@@ -22,6 +22,7 @@ from gcu_zoo.replace.isolation import isolated
 from gcu_zoo.replace.matching import watching_inputs
 from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.trace import Call, native_size
+from gcu_zoo.replace.trained import is_trained
 
 _APPLIED_MARK = "_gcu_zoo_norm_scale"
 _MAX_SUMMED_NORMS = 2  # a branch and its shortcut
@@ -69,10 +70,14 @@ def measured_factors(
     replacements: Mapping[Call, nn.Module],
     scale_norms: Callable[[nn.Module], None],
     example_inputs: Any,
+    trained: bool,
 ) -> dict[str, float]:
-    """Factors by layer, found on a copy. There are none unless they tame gradients that explode."""
+    """Factors by layer, found on a copy. There are none unless they tame gradients that explode.
+
+    `trained` says that the weights are trained, and may be rescaled all the same.
+    """
     targets = {call: auto_factor(activation_label(new)) for call, new in replacements.items()}
-    targets = {call: rms for call, rms in targets.items() if rms < 1 and _feeders(call)}
+    targets = {call: rms for call, rms in targets.items() if rms < 1 and _feeders(call, trained)}
     if not targets or not (found := _noise_and_gradient(model, example_inputs)) or not found[1] > 0:
         return {}
     noise, untouched = found
@@ -87,7 +92,9 @@ def measured_factors(
             return {}
         if before <= _TRIGGER * untouched:
             return {}
-        factors = _hold_inputs(twin, {call: sites[call] for call in targets}, targets, noise)
+        factors = _hold_inputs(twin, {call: sites[call] for call in targets}, targets, noise, trained)
+        if not trained and is_trained(nn.ModuleList(map(model.get_submodule, factors))):
+            return {}  # It is a trained backbone, under a head whose fresh normalisation layers hid that.
         scale_layers(twin, factors)
         after = initial_gradients(twin, noise).norm
     if not math.isfinite(after) or before <= after:
@@ -109,9 +116,9 @@ def scale_layers(model: nn.Module, factors: dict[str, float]) -> None:
                 parameter.mul_(factor)
 
 
-def _feeders(call: Call) -> set[str]:
+def _feeders(call: Call, trained: bool) -> set[str]:
     if call.norms:
-        return call.norms if len(call.norms) > _MAX_SUMMED_NORMS else set()
+        return call.norms if trained or len(call.norms) > _MAX_SUMMED_NORMS else set()
     return call.convolutions
 
 
@@ -129,7 +136,11 @@ def _noise_and_gradient(model: nn.Module, example_inputs: Any) -> tuple[Tensor, 
 
 
 def _hold_inputs(
-    twin: nn.Module, sites: Mapping[Call, nn.Module], targets: Mapping[Call, float], noise: Tensor
+    twin: nn.Module,
+    sites: Mapping[Call, nn.Module],
+    targets: Mapping[Call, float],
+    noise: Tensor,
+    trained: bool,
 ) -> dict[str, float]:
     """In one pass, hold each site's input to its target RMS, so that later sites see the effect."""
     factors: dict[str, float] = {}
@@ -137,7 +148,7 @@ def _hold_inputs(
     def hold(call: Call, x: Tensor) -> Tensor | None:
         if not (rms := x.float().square().mean().sqrt().item()) > targets[call]:
             return None
-        for feeder in _feeders(call):
+        for feeder in _feeders(call, trained):
             factors.setdefault(feeder, targets[call] / rms)
         return x * (targets[call] / rms)
 

@@ -153,8 +153,8 @@ def carry_out(
             stacklevel=3,
         )
     factors = {}
-    if measure_scale and is_auto and not trained:
-        factors = measured_factors(model, calls, replacements, scale_norms, example_inputs)
+    if measure_scale and is_auto and not saved and (may_rescale_trained or not trained):
+        factors = measured_factors(model, calls, replacements, scale_norms, example_inputs, trained)
     if request.match:
         with isolated(model):
             match_to_normal_inputs(model, calls, replacements, example_inputs)

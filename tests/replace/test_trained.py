@@ -6,6 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from gcu_zoo import InputError, create_model, load_pretrained, replace_activations
+from gcu_zoo.models.registry import replace_at_native_size
+from gcu_zoo.replace.request import Request
 from gcu_zoo.replace.trained import is_trained
 
 
@@ -86,3 +88,24 @@ def test_copied_blocks_and_a_mirrored_decoder_are_fresh():
     encoder, decoder = nn.Linear(8, 64), nn.Linear(64, 8)
     decoder.weight.data = encoder.weight.data.T
     assert not is_trained(nn.Sequential(encoder, nn.Tanh(), decoder))
+
+
+def test_a_trained_backbone_is_left_under_a_fresh_head_with_a_norm():
+    backbone = load_pretrained("compact_cnn.relu_cifar10")
+    for layer in backbone.conv1, backbone.conv2, backbone.conv3, backbone.conv4:
+        layer.weight.data *= 3  # Plain GCU then explodes.
+    model, state = nn.Sequential(backbone, nn.LayerNorm(10)), copy.deepcopy(backbone.state_dict())
+    replace_activations(model, "gcu", example_inputs=torch.rand(2, 3, 32, 32))
+    assert_close(backbone.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_on_request_trained_scales_are_lowered_by_measurement_too():
+    torch.manual_seed(0)
+    blocks = ([nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()] for _ in range(8))
+    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    for norm in model[1::3]:
+        nn.init.constant_(norm.weight, 10)
+    request = Request.parse({"conv": "gcu"}, None, None, "auto")
+    replace_at_native_size(model, request, None, pretrained=True, may_rescale_trained=True)
+    assert all(norm.weight.mean().item() == pytest.approx(0.3, rel=0.01) for norm in model[1::3])
