@@ -184,7 +184,14 @@ class LabelTable:
         if len(self.label_choices) > 1:
             likely = [columns[0] for columns in self.label_choices]
             raise self._several("the labels", likely, "data.label_column to one, or a list of one-hot ones")
-        return self.label_choices[0] if self.label_choices else []
+        columns = self.label_choices[0] if self.label_choices else []
+        if len(columns) == 1 and not self.choice.exact_labels and self._is_among_one_hot(columns[0]):
+            raise InputError(
+                f"{self.listed(columns)} is one of the one-hot columns of {self.path}. For their names as the"
+                " classes, leave data.label_column unset or list them all there. To learn this one against"
+                " the rest, set data.exact_labels to true."
+            )
+        return columns
 
     def labels(self, columns: list[int]) -> list[str]:
         """Each row's, from one column or from one-hot ones. It is empty where the row has none."""
@@ -259,6 +266,12 @@ class LabelTable:
 
     def _holds_flags(self, at: int) -> bool:
         return any(cells := self.cells(at)) and all(cell.lower() in _FLAGS for cell in cells if cell)
+
+    def _is_among_one_hot(self, column: int) -> bool:
+        """Of three or more. One of two tells the same classes apart as both."""
+        flags = [at for at in range(len(self.columns)) if at != self.split_column and self._holds_flags(at)]
+        marks = (sum(_FLAGS.get(row.cells[at].lower(), False) for at in flags) for row in self.rows)
+        return column in flags and len(flags) > 2 and all(count == 1 for count in marks)
 
     def _looks_like_splits(self, at: int) -> bool:
         values, words = set(map(str.lower, self.cells(at))) - {""}, set(words_of(self.columns[at]))

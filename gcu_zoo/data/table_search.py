@@ -1,8 +1,8 @@
 """Finding the tables that are about a folder's images. None is passed over for being hard to read."""
 
 import re
-import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,20 +90,14 @@ def parse_labels(labels: Any, root: str | Path | None) -> str | list[str] | None
     """`data.labels` in its one spelling: from the root for a table under it, and else in full."""
     if labels is None or str(labels).strip().lower() == FOLDERS:
         return labels and FOLDERS
-    names = labels if isinstance(labels, list | tuple) else [labels]
+    names = [str(name) for name in labels] if isinstance(labels, list | tuple) else [str(labels)]
     folder = None if root is None else user_path(root).absolute()
-    spelt = [_spelling(str(name), folder) for name in names]
-    return spelt[0] if len(spelt) == 1 else spelt or None
-
-
-def _spelling(name: str, root: Path | None) -> str:
-    try:
-        path = table_path(name, root)
-    except InputError:
-        return name  # reading the data will say so, unless it says first that the root is wrong
-    if (here := user_path(name)).is_file() and not here.samefile(path):
-        warnings.warn(f"data.labels is taken as {path}. For the file here, write ./{name}", stacklevel=1)
-    return path.relative_to(root).as_posix() if root and path.is_relative_to(root) else str(path)
+    with suppress(InputError):  # reading the data will say so, unless it says first that the root is wrong
+        paths = [table_path(name, folder) for name in names]
+        names = [
+            p.relative_to(folder).as_posix() if folder and folder in p.parents else str(p) for p in paths
+        ]
+    return names[0] if len(names) == 1 else names or None
 
 
 def _files_beside(root: Path) -> list[Path]:

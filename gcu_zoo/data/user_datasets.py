@@ -29,6 +29,7 @@ from gcu_zoo.files import user_path
 
 _ASKED_AS = {"train": ["train"], "val": ["val", "validation", "valid"], "test": ["test"]}
 _NO_SPLIT = "no_such_split"
+_REAL_ERRORS = OSError, NameError, AttributeError, TypeError, KeyError  # even if their text mentions a split
 _ITEMS_READ_TWICE = 8
 
 
@@ -171,7 +172,7 @@ def _says_it_lacks(call: Callable[[str], Any], split: str, error: Exception) -> 
         if type(usual) is not type(error) or text.replace(_NO_SPLIT, split) != str(error):
             return False
         # A factory that treats every name but train alike would give a real error for both.
-        is_about_names = not isinstance(error, OSError) and re.search("split|train", text, re.IGNORECASE)
+        is_about_names = not isinstance(error, _REAL_ERRORS) and re.search("split|train", text, re.IGNORECASE)
         return bool(_NO_SPLIT in text or not text or is_about_names or isinstance(error, UnboundLocalError))
     return False
 
@@ -234,14 +235,15 @@ def _check_randomness(split: _Split) -> None:
 
 def _without_repeats(splits: list[_Split]) -> list[_Split]:
     """`MNIST(train=split == "train")` gives its test split for val too, and so has no val split."""
-    kept: list[_Split] = []
-    for split in sorted(splits, key=lambda split: split.name == "val"):
-        if not any((split.hashes, split.labels) == (other.hashes, other.labels) for other in kept):
-            kept.append(split)
-        elif split.name == "test":
-            count = f"all {len(split.hashes):,} images"
-            warnings.warn(f"{count} of {split.title} are those of train, so it is left out.", stacklevel=1)
-    return [split for split in splits if any(split is other for other in kept)]
+    kept = {split.name: split for split in splits}
+    content = {split.name: (split.hashes, split.labels) for split in splits}
+    if content.get("val") in (content["train"], content.get("test")):
+        kept.pop("val", None)
+    if content.get("test") == content["train"]:
+        test = kept.pop("test")
+        count = f"all {len(test.hashes):,} images"
+        warnings.warn(f"{count} of {test.title} are those of train, so it is left out.", stacklevel=1)
+    return list(kept.values())
 
 
 def _classes_and_labels(splits: list[_Split]) -> tuple[list[str], np.ndarray]:
@@ -300,16 +302,15 @@ def _if_forked(workers: int) -> int:
 def _seeded(seed: int) -> Iterator[None]:
     """The global generators at a fixed state, and afterwards as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
     try:
-        yield
+        with torch.random.fork_rng([]):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
 
 
 @contextmanager

@@ -68,8 +68,8 @@ class ImageData(LightningDataModule):
         split_column: The table's column that says train, val or test; false if it has none.
         group_column: The column, or a Dataset's key, such as a patient's id, whose images stay on one side
             of each split; false if there is none.
-        exact_labels: Take every text in the label column as a class, even `Cat` beside `cat`, or one
-            that looks like several labels.
+        exact_labels: Take every text in the label column as a class, even `Cat` beside `cat`, one
+            that looks like several labels, or the 0 and 1 of a single one-hot column.
     """
 
     def __init__(

@@ -367,6 +367,16 @@ def test_one_hot_columns_are_the_classes(root, unsplit, no, yes):
         load(root)
 
 
+def test_one_of_the_one_hot_columns_is_no_label_unless_meant(root):
+    rows = [(name, *(str(int(label == column)) for column in CLASSES)) for name, label in ROWS]
+    write_table(root / "labels.csv", rows, "file,ash,elm,oak")
+    with pytest.raises(InputError, match="'oak' is one of the one-hot columns.*data.exact_labels"):
+        load(root, label_column="oak")
+    assert load(root, label_column="oak", exact_labels=True).class_counts == [8, 4]
+    write_table(root / "labels.csv", [("00.png", "1", "1", "0"), *rows[1:]], "file,hat,beard,smile")
+    assert load(root, label_column="smile").class_counts == [8, 4]
+
+
 def held_out(data):
     """The names of the images that are scored, none of which may be trained on."""
     loaders = data.train_dataloader(), data.val_dataloader()

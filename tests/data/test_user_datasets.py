@@ -147,7 +147,7 @@ def test_a_target_transform_keeps_its_numbers_where_they_agree(folder):
 
 
 @pytest.mark.parametrize(
-    "error", [RuntimeError("disk"), ValueError("bad row"), KeyError("label"), FileNotFoundError("val.csv")]
+    "error", [ValueError("bad row"), KeyError("split"), NameError("train_x"), FileNotFoundError("val.csv")]
 )
 @pytest.mark.parametrize("failing", [["val"], ["val", "test", "no_such_split"]])
 def test_a_real_error_for_a_held_out_split_is_shown(error, failing):
