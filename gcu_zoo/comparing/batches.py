@@ -22,6 +22,7 @@ from gcu_zoo.reuse.writes import handing_back
 from gcu_zoo.runs.comparison import READ, TASK, ComparisonRecord, comparison_folder
 from gcu_zoo.runs.folder import WANDB_FOLDER
 from gcu_zoo.runs.stored import Run, find_runs
+from gcu_zoo.runs.upgrade import former_code_of
 
 
 class Batches:
@@ -92,7 +93,10 @@ class Batches:
         self, earlier: ComparisonRecord, roots: Sequence[object], unknown: Sequence[str], version: str | None
     ) -> None:
         record, runs = self.record, stored_trials(self.root)
-        codes = {label: _code_of(activation) for label, activation in self.activations.items()}
+        codes = {
+            label: _code_of(activation, earlier.activation_codes.get(label))
+            for label, activation in self.activations.items()
+        }
         record.activation_codes = earlier.activation_codes | codes
         self._checks_reading = version is None
         if version is not None:
@@ -131,8 +135,10 @@ def stored_trials(root: Path) -> list[Run]:
     return [run for run in find_runs(root) if run.is_trial and comparison_folder(run.folder) == root]
 
 
-def _code_of(activation: Any) -> str | None:
+def _code_of(activation: Any, stored: str | None) -> str | None:
     """None for a built-in activation's name, and for a label that only the training function understands."""
+    if stored == former_code_of(activation):
+        return stored
     is_name = activation is None or isinstance(activation, str)
     roots = list(registered([str(activation).strip().lower()])) if is_name else [activation]
     return Fingerprint(*roots).digest if roots else None

@@ -5,6 +5,7 @@ Nothing reports those, so they are found from the strings in the user's code. On
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ def named_files(
     seen: Collection[str],
     is_older: Callable[[Path], bool],
 ) -> Iterator[str]:
-    """The files whose names end with a word of the strings, in the folders that those lead to.
+    """The files whose names end with a word that has a suffix, in the folders that the words lead to.
 
     Where the code lists a folder, or names one of shards, and no file accounts for that, all of it counts.
 
@@ -38,15 +39,19 @@ def named_files(
     words = {word for text in strings for word in _BETWEEN_WORDS.split(text) if word}
 
     def endings(name: str) -> set[str]:
-        return words & {name[start:] for start in range(max(name.rfind("."), 0) + 1)}
+        return words & {name[start:] for start in range(name.rfind(".") + 1)}
 
     folders = dict(_folders(strings, words, here, listed))
     files = [folder / name for folder, names in folders.items() for name in names]
     matching = [file for file in files if endings(file.name)]
-    # The ".png" of a picture that the code saves, or opens with Python, says nothing of other pictures.
+    # The ".png" of a picture that the code saves, or opens with Python, says nothing of the others beside it,
+    # or of those in the working folder, where a script keeps its own output.
     known = [*map(Path, seen), *(file for file in matching if not is_older(here / file))]
-    explained = {ending for file in known for ending in endings(file.name)}
-    yield from (str(file) for file in matching if endings(file.name) - explained)
+    explained = defaultdict(set)
+    for file in known:
+        for folder in here, (here / file).parent:
+            explained[folder].add(max(endings(file.name), key=len, default=""))
+    yield from (str(file) for file in matching if endings(file.name) - explained[(here / file).parent])
 
     accounted_for = {here, *((here / file).parent for file in (*known, *matching))}
     for folder, names in folders.items():

@@ -221,6 +221,8 @@ def _listen() -> None:
                 _tell(FILE, name)
         elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
             _tell(FOLDER, os.fsdecode(arguments[0] or "."))
+        elif event == "os.remove":
+            _tell(_WRITTEN, os.fsdecode(arguments[0]))
         elif event == "pickle.find_class":
             _tell(CLASS, ":".join(arguments))
         elif event in _UNSEEN_AFTER:
@@ -235,8 +237,9 @@ def _listen() -> None:
 @wraps(os.stat)
 def _watched_stat(path: Any, **options: Any) -> os.stat_result:
     """Python has no audit event for it, and it is how code asks whether a file is there."""
-    if not isinstance(path, int) and options.get("dir_fd") is None:
-        _tell(_LOOKED_FOR, os.fsdecode(path))
+    name = "" if isinstance(path, int) or options.get("dir_fd") else os.fsdecode(path)
+    if name and not name.endswith(".py"):  # `Path(__file__).resolve()` comes here too.
+        _tell(_LOOKED_FOR, name)
     return _watched_stat.__wrapped__(path, **options)
 
 

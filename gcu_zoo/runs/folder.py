@@ -11,8 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.files import PARTIAL_SUFFIX, replacing, write_text
-from gcu_zoo.runs.records import read_record
+from gcu_zoo.files import PARTIAL_SUFFIX, check_format, read_json, replacing, write_text
 from gcu_zoo.runs.result import check_result
 from gcu_zoo.runs.upgrade import upgraded_record
 from gcu_zoo.yaml_files import read_yaml
@@ -28,6 +27,21 @@ GRADIENT_PICTURE, FEATURES_FOLDER, WANDB_FOLDER = "grad_rms.png", "features", "w
 LOG_FILE = "output.log"
 # A killed run's data workers inherit its lock, and take up to 5 s to notice that it is gone.
 LOCK_WAIT_SECONDS = 8
+
+
+class ForeignFileError(InputError):
+    """The file has the name of one of ours, but another program wrote it."""
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The content of a file that has a format, a setting and a seed."""
+    record = read_json(path)
+    if record and not {"format", "setting"} & record.keys():
+        raise ForeignFileError(f"{path} was not written by gcu-zoo.")
+    check_format(record.get("format"), path)
+    if not isinstance(record.get("setting"), dict) or not isinstance(record.get("seed", ""), int | None):
+        raise InputError(f"{path} is damaged: it has no setting or no seed.")
+    return record
 
 
 @dataclass(frozen=True)

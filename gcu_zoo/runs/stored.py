@@ -20,9 +20,10 @@ from gcu_zoo.runs.folder import (
     RESULT_FILE,
     TRIAL_FILE,
     WANDB_FOLDER,
+    ForeignFileError,
     RunFolder,
+    read_record,
 )
-from gcu_zoo.runs.records import ForeignFileError, read_record
 from gcu_zoo.runs.result import DIVERGED, FAILED, FINISHED
 from gcu_zoo.runs.setting import USER_CODE, Setting, comparable, identity
 from gcu_zoo.runs.upgrade import classes_in_confusion_table, with_code_of

@@ -1,6 +1,7 @@
 """Every migration: what earlier releases stored, in today's terms. Nothing on disk is rewritten."""
 
 import csv
+import hashlib
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -90,6 +91,17 @@ def _mode_by_any_word(name: str) -> str | None:
     higher = "accuracy|acc|auc|auroc|f1|precision|recall|iou|psnr|ssim|r2|reward"
     meanings = ("neg|negative|minus", None), (lower, "min"), (higher, "max")
     return next((mode for known, mode in meanings if words & set(known.split("|"))), None)
+
+
+def former_code_of(activation: Any) -> str:
+    """The ACTIVATION_CODE that version 0.2 gave a library's class or function, such as `nn.Tanh`."""
+
+    def digest(text: str) -> str:
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    module, name = (str(getattr(activation, key, "")) for key in ("__module__", "__qualname__"))
+    described = digest(digest(f"'{module.partition('.')[0]}.{name}',{digest('list')}list"))
+    return digest(digest(f"{described}list"))
 
 
 def classes_in_confusion_table(file: Path) -> int | None:

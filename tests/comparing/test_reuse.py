@@ -1,5 +1,6 @@
 """Which finished trials `compare` reuses, and what each trial starts from."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -122,6 +123,9 @@ EDITS = {
     "a file whose name is put together": SAFETENSORS
     + "os.makedirs('w/fold0', exist_ok=True); save('w/fold0/part7.st', NUM)"
     + returning("load(f'w/fold{0 * t.seed}/part{7}.st')"),
+    "a file of a kind that it also writes": SAFETENSORS
+    + "os.makedirs('w', exist_ok=True); save('w/0.st', NUM)"
+    + returning("save(t.folder / f'{0}.st', 0) or load(f'w/{0}.st')"),
     "a file in the folder of a variable": SAFETENSORS
     + "os.makedirs('x', exist_ok=True); save('x/0.st', NUM); os.environ['DATA'] = os.path.abspath('x')"
     + returning("load('{}/{}.st'.format(os.environ['DATA'], 0))"),
@@ -170,6 +174,8 @@ def test_what_a_trial_writes_is_no_input(run):
 import time
 def train(t):
     time.sleep(0.02)
+    if os.path.exists("best.pt"):
+        os.remove("best.pt")
     torch.save(torch.tensor(t.seed), "best.pt")
     os.makedirs("kept", exist_ok=True)
     if not os.path.exists(name := f"kept/{t.seed}.pt"):
@@ -349,6 +355,18 @@ print(found.digest, found.unknown)
         environment = os.environ | {"PYTHONHASHSEED": str(seed)}
         printed.add(subprocess.check_output([sys.executable, file], env=environment, text=True))
     assert len(printed) == 1 and printed.pop().endswith(" []\n")
+
+
+def test_a_librarys_activation_keeps_the_digest_that_version_0_2_gave_it(run):
+    def ran():
+        compare(lambda t: 1, [torch.nn.Tanh], out="out", metric="psnr", seeds=1, version="1")
+        return len(list(Path("out").glob("*/result.json")))
+
+    ran()
+    code = json.loads(Path("out/comparison.json").read_text())["activation_codes"]["tanh"]
+    for file in Path("out").rglob("*.json"):
+        file.write_text(file.read_text().replace(code, "de56e74be6fbcd7c"))
+    assert ran() == 1
 
 
 def test_the_trials_of_version_0_2_report_and_count_under_their_version(run, request):
