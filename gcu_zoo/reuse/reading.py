@@ -221,7 +221,7 @@ def _listen() -> None:
                 _tell(FILE, name)
         elif event in ("os.listdir", "os.scandir") and not isinstance(arguments[0], int):
             _tell(FOLDER, os.fsdecode(arguments[0] or "."))
-        elif event == "os.remove":
+        elif event == "os.remove" and arguments[1] == -1:  # Otherwise the name is inside another folder.
             _tell(_WRITTEN, os.fsdecode(arguments[0]))
         elif event == "pickle.find_class":
             _tell(CLASS, ":".join(arguments))

@@ -5,6 +5,7 @@ that of version 0.2, the network takes its width from net.json, and `watched` is
 """
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -112,3 +113,13 @@ def test_a_callback_that_was_left_out_of_a_setting_is_put_back(cli):
         "fit", "--import=mine.py", "--config=watched/config.yaml", "--run_dir=watched", "--resume=true"
     )
     assert "already ended" in again.out
+
+
+@only_0_2
+def test_an_ended_run_from_a_scripts_code_is_refused_in_plain_words_and_may_be_extended(cli):
+    for file in Path("out/wave").glob("*.json"):  # A script's run has no digest of imported files.
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"user_code": {"files": None}}))
+    exec(Path("mine.py").read_text(), {"__name__": "__main__"})
+    again = "fit", "--config=tiny.yaml", "--model.conv_activation=wave", "--run_dir=out/wave", "--resume=true"
+    assert "with code from the calling script" in cli(*again).err
+    assert cli(*again, "--trainer.max_epochs=2").code == 0
