@@ -15,7 +15,7 @@ command:
   - ${args}
 parameters:
   model.lr:
-    values: [0.0001, 0.00025, 0.0005, 0.001]
+    values: [0.0001, 0.00025, 0.0005]
   model:
     values:
       - {conv_activation: monotone_gcu}

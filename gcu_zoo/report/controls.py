@@ -90,7 +90,7 @@ def _sentence(control: _Control, question: Question) -> str:
         )
     else:
         lead = "only an imprecise lead" if before.verdict == BETTER else "no proven lead"
-        finding = f"{ours} has {lead} over {theirs}, and this difference remains {control.condition}"
+        finding = f"{ours} has {lead} over {theirs}, so no share is given of what remains {control.condition}"
     taken = [a - b for a, b in zip(whole, part, strict=True)]
     gap = replace(welch(*samples, weights=taken, design=question.design), is_ratio=is_ratio)
     return (

@@ -25,7 +25,7 @@ SWEEPS = {
     "narrow_rates": (10, range(1), 10, []),
     "narrow_best_rates": (3, range(1, 6), 10, []),  # Seed 0 chose its rates.
     "why": (18, range(3), 0, []),
-    "why_narrow_rates": (16, range(1), 10, []),
+    "why_narrow_rates": (12, range(1), 10, []),
     "why_narrow": (4, range(1, 4), 10, []),
     "table4_reduced": (14, range(3), 10, ["--model.arch_args.width=0.05", "--data.image_size=32"]),
     "zoo_vgg16": (8, range(1), 10, ["--data.image_size=32"]),
