@@ -14,7 +14,7 @@ model:
   norm_scale: auto
   match: false
   pretrained: false
-  weights: /tmp/sample/base
+  weights: base
   distil: false
   optimizer: sgd
   lr: 0.01
