@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gcu_zoo.compat.torch_internals import BatchNorm, tree_leaves, tree_map_only
+from gcu_zoo.compat.torch_internals import BatchNorm
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.replace.copies import light_copy, map_tensors, placement, private_randomness, tensors_in
 from gcu_zoo.replace.recognise import is_named_activation, is_norm
 from gcu_zoo.replace.replace import inside_wrappers
-from gcu_zoo.replace.trace import as_arguments
+from gcu_zoo.replace.trace import as_arguments, refuse_lazy_layers
 from gcu_zoo.replace.trained import is_trained
 
 _TOLERANCE = 0.1  # How far, as a share, a calibrated layer's RMS may lie from its target.
@@ -41,10 +41,7 @@ def calibrate_init(
     check_scale("scale", scale)
     check_scale("first_scale", first_scale)
     model = inside_wrappers(model)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise InputError(
-            "the model has lazy layers that have no weights yet. Run one batch through it first."
-        )
+    refuse_lazy_layers(model)
     if is_trained(model):
         raise InputError(
             "these weights are trained, and an equal start would wreck them. It is for a fresh network;"
@@ -80,7 +77,7 @@ def _plan(
 
     for layer in _layers(twin).values():
         if not is_norm(layer):
-            layer.register_forward_pre_hook(lambda _, given: fed.extend(_tensors(given)))
+            layer.register_forward_pre_hook(lambda _, given: fed.extend(tensors_in(given)))
     _run(twin, inputs, rescale)
     sources = set(_parameters_behind(fed))
     hidden = [name for name in factors if sources.intersection(_weights(twin.get_submodule(name)))]
@@ -125,7 +122,7 @@ def _run(twin: nn.Module, inputs: Any, on_output: Callable[[str, Tensor], Tensor
         module.training = isinstance(module, BatchNorm)
     device = placement(twin)[0]
     with torch.inference_mode(False), torch.enable_grad(), private_randomness(device):
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), as_arguments(twin, inputs))
+        args, kwargs = map_tensors(lambda x: x.to(device, copy=True), as_arguments(twin, inputs))
         try:
             twin(*args, **kwargs)
         except InputError:
@@ -167,10 +164,6 @@ def _parameters_behind(tensors: list[Tensor]) -> Iterator[Tensor]:
             pending += [parent for parent, _ in node.next_functions]
             if hasattr(node, "variable"):
                 yield node.variable
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
 def _rms(x: Tensor) -> float:

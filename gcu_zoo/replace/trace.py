@@ -77,10 +77,7 @@ def trace(model: nn.Module, example_inputs: Any = None) -> list[Call]:
         raise InputError(
             "a TorchScript module can't be changed. Replace its activations before scripting it."
         )
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise InputError(
-            "the model has lazy layers that have no weights yet. Run one batch through it first."
-        )
+    refuse_lazy_layers(model)
     sizes = dict.fromkeys([native_size(model), 32])
     tried = [blank_images(model, size) for size in sizes] if example_inputs is None else [example_inputs]
     errors = []
@@ -96,6 +93,13 @@ def cannot_run(model: nn.Module, inputs: Any, error: Exception) -> str:
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(inputs))
     cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
     return f"{type(model).__name__} can't run on input of shape {shapes} ({cause})."
+
+
+def refuse_lazy_layers(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError(
+            "the model has lazy layers that have no weights yet. Run one batch through it first."
+        )
 
 
 def native_size(model: nn.Module) -> int:

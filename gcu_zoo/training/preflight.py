@@ -65,12 +65,13 @@ def checked_plan(run: RunDescription, built: Assembly) -> RunPlan:
         if isinstance(callback, FeatureMaps) and isinstance(callback.layers, list):
             callback.capture(model, data.sample_batch("val", 1)[0])
     parameters = sum(parameter.numel() for parameter in model.network.parameters())
-    plan = plan_run(run, run_setting(run, built), has_batch_norm(model.network), parameters)
+    with_batch_norm = has_batch_norm(model.network)
+    plan = plan_run(run, run_setting(run, built), with_batch_norm, parameters)
     data.check_framing(plan.is_new)
     if plan.is_new:
         require_backbone_epochs(model.hparams["freeze_epochs"], _planned_epochs(built))
     if run.checkpoint:
-        before = run.checkpoint.record(has_batch_norm(model.network)).get("setting", {})
+        before = run.checkpoint.record(with_batch_norm).get("setting", {})
         if differences(before, plan.record["setting"]):
             check_not_yet_averaged(run.checkpoint)
     return plan

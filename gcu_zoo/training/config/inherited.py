@@ -13,7 +13,7 @@ from gcu_zoo.runs.folder import RunFolder
 from gcu_zoo.runs.setting import PRECISION, value_of
 from gcu_zoo.runs.upgrade import upgraded_model_keys
 from gcu_zoo.training.config.layers import Layer
-from gcu_zoo.training.config.parser import FROM_DATA
+from gcu_zoo.training.config.parser import DIAGNOSTICS, FROM_DATA
 from gcu_zoo.training.starting_weights import starting_weights
 from gcu_zoo.zoo.checkpoints import load_checkpoint
 from gcu_zoo.zoo.weight_format import USUAL_FRAMING
@@ -50,11 +50,7 @@ def checkpoint_layer(checkpoint: Checkpoint, command: str) -> Layer:
         "trainer": trainer if command == "fit" else {"precision": trainer.get("precision")},
     }
     if command == "fit":
-        layer |= {
-            key: config[key]
-            for key in ("seed_everything", "gradient_rms", "feature_maps", "site_signals")
-            if key in config
-        }
+        layer |= {key: config[key] for key in ("seed_everything", *DIAGNOSTICS) if key in config}
     if "'class_path'" in repr(layer):
         raise InputError(f"{checkpoint.path} names a class to import, which a checkpoint may not do.")
     return str(checkpoint.path), layer
