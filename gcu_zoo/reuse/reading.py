@@ -43,6 +43,7 @@ _UNSEEN_AFTER = {
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn"], "another program that it starts"),
     "urllib.Request": "what it downloads",
 }
+_FILE_CLOCK_TICK = 0.016  # The clock that dates files lags the exact one by up to this many seconds.
 _watching: list["Reading"] = []
 
 
@@ -71,6 +72,7 @@ class Reading:
 
     def __enter__(self) -> "Reading":
         self._start, self._folder, self._environment = time.time_ns(), Path.cwd(), dict(os.environ)
+        time.sleep(_FILE_CLOCK_TICK)  # Otherwise a file written at once could be dated before the start.
         # A DataLoader's workers inherit this file, which is how their reading gets back.
         self._log = tempfile.TemporaryFile("a+b", buffering=0)
         _listen()
