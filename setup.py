@@ -13,6 +13,7 @@ setup(
         Extension(
             "gcu_zoo.activations._cpu_kernel",
             ["gcu_zoo/activations/_cpu_kernel.c"],
+            depends=["gcu_zoo/activations/_gcu_loops.h", "gcu_zoo/activations/_curve_loops.h"],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=FLAGS,
             libraries=[] if sys.platform == "win32" else ["m"],

@@ -12,6 +12,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from gcu_zoo.activations.curves import GROWING_COSINE
+from gcu_zoo.activations.kernels import run_kernel
+
 # Relative to max(1, |x|). Half precision gets one unit in the last place of a slope, which reaches √2·|x|.
 TOLERANCE = {torch.float64: 1e-14, torch.float32: 1e-6, torch.float16: 2**-9.5, torch.bfloat16: 2**-6.5}
 
@@ -25,6 +28,13 @@ def hard_inputs(dtype=torch.float32, count=20_000):
     edges = torch.tensor([0, 8191.999, 8192, 8192.001, largest], dtype=torch.float64)
     x = torch.cat([spread, seams, edges, torch.linspace(0, 10, count, dtype=torch.float64)]).to(dtype)
     return torch.cat([x, -x])[torch.randperm(2 * len(x), generator=generator)]
+
+
+def run_gcu(kernel, x, grad, *matching):
+    """GCU, or `grad` times its slope."""
+    return run_kernel(
+        kernel, GROWING_COSINE if grad is None else GROWING_COSINE.derivative, x, grad, *matching
+    )
 
 
 def slope(x):

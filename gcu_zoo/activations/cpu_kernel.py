@@ -6,6 +6,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from gcu_zoo.activations.curves import GROWING_COSINE, Curve
 from gcu_zoo.compat.torch_internals import extension_file
 
 _extension = import_module("gcu_zoo.activations._cpu_kernel")
@@ -25,10 +26,15 @@ def _share_torch_threads() -> bool:
 
 
 THREADED = _share_torch_threads()
+_TUNED = 4  # The kind that stands for the loops of _gcu_loops.h.
 
 
 class CpuKernel:
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
+    dtypes: tuple[torch.dtype, ...] = (
+        torch.float32,
+        torch.bfloat16,
+        torch.float64,
+    )  # in the order of C's enum
 
     def __init__(self, instruction_set: str | None = None) -> None:
         """By default it uses the instruction set that torch uses, and so obeys ATEN_CPU_CAPABILITY."""
@@ -39,18 +45,33 @@ class CpuKernel:
         self.name = f"C, {self.instruction_set}" + ("" if THREADED else ", one thread")
 
     def __call__(
-        self, x: Tensor, grad: Tensor | None, out: Tensor, constants: Tensor | None = None, run: int = 1
+        self,
+        curve: Curve,
+        x: Tensor,
+        grad: Tensor | None,
+        out: Tensor,
+        constants: Tensor | None = None,
+        run: int = 1,
     ) -> None:
-        job = (
+        is_tuned = x.dtype is not torch.float64 and curve is (
+            GROWING_COSINE if grad is None else GROWING_COSINE.derivative
+        )
+        if x.dtype is torch.bfloat16 and not is_tuned:  # Only the tuned loops read bf16.
+            wide = torch.empty_like(out, dtype=torch.float32)
+            self(curve, x.float(), None if grad is None else grad.float(), wide)
+            out.copy_(wide)
+            return
+        _extension.run(
             self.instruction_set,
             x.data_ptr(),
             0 if grad is None else grad.data_ptr(),
             out.data_ptr(),
             x.numel(),
-            x.dtype is torch.bfloat16,
+            self.dtypes.index(x.dtype),
             torch.get_num_threads(),
+            _TUNED if is_tuned else curve.kind,
+            curve.packed.buffer_info()[0],
+            0 if constants is None else constants.data_ptr(),
+            0 if constants is None else constants.shape[1],
+            run,
         )
-        if constants is None:
-            _extension.run(*job)
-        else:
-            _extension.run_matched(*job, constants.data_ptr(), constants.shape[1], run)

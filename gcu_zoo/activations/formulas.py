@@ -1,37 +1,53 @@
-"""The oscillating activations other than GCU, as functions and as modules."""
+"""The oscillating activations other than GCU, as functions and as modules.
+
+Each runs fused where a kernel serves its input, and is otherwise its formula, which every tracer can follow.
+"""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
+from gcu_zoo.activations import curves
+from gcu_zoo.activations.fused import evaluate, has_kernel
+
 
 def cubic(x: Tensor) -> Tensor:
     """x − x³/2."""
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return evaluate(curves.CUBIC, x)
     z = widened(x)
     return narrowed(z - z**3 / 2, x)
 
 
 def squ(x: Tensor) -> Tensor:
     """Shifted quadratic unit, x² + x."""
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return evaluate(curves.SQU, x)
     z = widened(x)
     return narrowed(z * (z + 1), x)
 
 
 def ncu(x: Tensor) -> Tensor:
     """Non-monotonic cubic unit, x − x³."""
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return evaluate(curves.NCU, x)
     z = widened(x)
     return narrowed(z - z**3, x)
 
 
 def ssu(x: Tensor) -> Tensor:
     """Shifted sinc unit, π·sinc(x − π), where sinc(z) = sin(z)/z."""
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return evaluate(curves.SSU, x)
     z = widened(x)
     return narrowed(math.pi * _shifted_sinc(z), x)
 
 
 def dsu(x: Tensor) -> Tensor:
     """Decaying sine unit, (π/2)·(sinc(x − π) − sinc(x + π))."""
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return evaluate(curves.DSU, x)
     # Equal to π²·sinc(|x| − π)/(|x| + π) with the sign of x, which has one sinc and subtracts nothing.
     # abs() and sign() would lose the slope at 0.
     z = widened(x)
@@ -42,6 +58,8 @@ def dsu(x: Tensor) -> Tensor:
 
 def asu(x: Tensor) -> Tensor:
     """Amplifying sine unit, x·sin x."""
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return evaluate(curves.ASU, x)
     z = widened(x)
     return narrowed(z * torch.sin(z), x)
 

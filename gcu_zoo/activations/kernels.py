@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from gcu_zoo.activations.curves import GROWING_COSINE, Curve
 from gcu_zoo.compat.torch_internals import has_storage, is_recording_operations
 from gcu_zoo.errors import unknown_name
 
@@ -20,12 +21,19 @@ class Kernel(Protocol):
     dtypes: tuple[torch.dtype, ...]
 
     def __call__(
-        self, x: Tensor, grad: Tensor | None, out: Tensor, constants: Tensor | None = None, run: int = 1
+        self,
+        curve: Curve,
+        x: Tensor,
+        grad: Tensor | None,
+        out: Tensor,
+        constants: Tensor | None = None,
+        run: int = 1,
     ) -> None:
-        """Write f(x), or grad·f′(x), to `out`. The three tensors are dense, and alike in type and layout.
+        """Write curve(x), or grad·curve(x), to `out`. The tensors are dense, and alike in type and layout.
 
-        f is GCU, or c·GCU(a·x + b) + d with the rows of `constants`, which is contiguous and in fp32. The
-        element at place i in memory takes the column i // run % columns.
+        `constants` holds the rows a, b, c and d, contiguous and in fp32, and x is then not in fp64. They make
+        GCU c·GCU(a·x + b) + d, and with `grad` they make GCU's slope the slope of that. The element at
+        place i in memory takes the column i // run % columns.
         """
 
 
@@ -71,8 +79,11 @@ def if_it_runs(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Kern
     """Triton can import and still fail at its first launch: without a C compiler, or on an old GPU."""
     x = torch.zeros(16, device=device, dtype=dtype)
     try:
-        for constants in None, torch.zeros(4, 16, device=device, dtype=torch.float32):
-            run_kernel(kernel, x, run_kernel(kernel, x, None, constants), constants)
+        for constants in (
+            [None] if dtype is torch.float64 else [None, x.new_zeros(4, 16, dtype=torch.float32)]
+        ):
+            value = run_kernel(kernel, GROWING_COSINE, x, None, constants)
+            run_kernel(kernel, GROWING_COSINE.derivative, x, value, constants)
     except Exception as error:
         warnings.warn(f"GCU runs unfused on {device}, because {kernel.name} failed: {error}", stacklevel=2)
         return None
@@ -80,12 +91,18 @@ def if_it_runs(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Kern
 
 
 def run_kernel(
-    kernel: Kernel, x: Tensor, grad: Tensor | None, constants: Tensor | None = None, axis: int = -1
+    kernel: Kernel,
+    curve: Curve,
+    x: Tensor,
+    grad: Tensor | None,
+    constants: Tensor | None = None,
+    axis: int = -1,
 ) -> Tensor:
     """`constants` has a single column, or one for each channel of x along `axis`."""
     out = torch.empty_like(x)  # dense, and with the strides of x if that is dense too
     run = out.numel() if constants is None or constants.shape[1] == 1 else out.stride(axis)
-    kernel(_laid_out_as(x, out), None if grad is None else _laid_out_as(grad, out), out, constants, run)
+    grad = None if grad is None else _laid_out_as(grad, out)
+    kernel(curve, _laid_out_as(x, out), grad, out, constants, run)
     return out
 
 

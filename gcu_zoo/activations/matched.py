@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gcu_zoo.activations.growing_cosine import GCU, is_eager, slope
+from gcu_zoo.activations.curves import GROWING_COSINE
+from gcu_zoo.activations.fused import evaluate, is_eager
+from gcu_zoo.activations.growing_cosine import GCU
 from gcu_zoo.activations.kernels import is_in_memory, kernel_for, run_kernel
 from gcu_zoo.compat.module_casts import Float32Tables
 from gcu_zoo.errors import InputError
@@ -40,11 +42,10 @@ class Matched(Float32Tables):
 
     def forward(self, x: Tensor) -> Tensor:
         constants = self.matched_constants
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips a block only on this bare condition)
-            if is_eager(x):
-                _check_channels(x, constants, self.axis)
-                if type(self.activation) is GCU and _is_readable(constants, x):
-                    return _matched_gcu(x, constants, self.axis)
+        if not torch.jit.is_scripting() and is_eager(x):
+            _check_channels(x, constants, self.axis)
+            if type(self.activation) is GCU and _is_readable(constants, x):
+                return _matched_gcu(x, constants, self.axis)
         a, b, c, d = _rows(constants, self.axis)
         return _like((self.activation((x * a).add_(b)) * c).add_(d), x)
 
@@ -76,7 +77,8 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
 def _is_readable(constants: Tensor, x: Tensor) -> bool:
     """The kernels read the constants by address, and a caller may have put any tensor in their place."""
     return (
-        constants.dtype is torch.float32
+        x.dtype is not torch.float64
+        and constants.dtype is torch.float32
         and constants.shape[:-1] == (4,)
         and constants.device == x.device
         and is_in_memory(constants)
@@ -101,16 +103,17 @@ class _FusedMatchedGCU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
+        slope = GROWING_COSINE.derivative
         # With gradients enabled this pass is itself being differentiated.
         if not torch.is_grad_enabled() and is_eager(grad) and (kernel := kernel_for(x, grad)):
-            return run_kernel(kernel, x, grad, ctx.constants, ctx.axis), None, None
+            return run_kernel(kernel, slope, x, grad, ctx.constants, ctx.axis), None, None
         a, b, c, _ = _rows(ctx.constants, ctx.axis)
-        return _like(grad * a * c * slope(x * a + b), x), None, None
+        return _like(evaluate(slope, x * a + b, grad * (a * c)), x), None, None
 
 
 def _value(x: Tensor, constants: Tensor, axis: int) -> Tensor:
     if kernel := kernel_for(x, x):
-        return run_kernel(kernel, x, None, constants, axis)
+        return run_kernel(kernel, GROWING_COSINE, x, None, constants, axis)
     a, b, c, d = _rows(constants, axis)
     z = (x * a).add_(b)
     # Not a view, as autograd forbids changing in place a view that a function of ours has returned.

@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from gcu_zoo.activations import curves
 from gcu_zoo.activations.formulas import Activation, narrowed, widened
+from gcu_zoo.activations.fused import evaluate, has_kernel
 from gcu_zoo.errors import InputError
 
 
@@ -19,6 +21,8 @@ def sin(x: Tensor, frequency: float = 1.0) -> Tensor:
     Returns:
         A tensor of the shape of x.
     """
+    if not torch.jit.is_scripting() and has_kernel(x) and not isinstance(frequency, Tensor):
+        return evaluate(curves.sine(frequency), x)
     return narrowed(torch.sin(widened(x) * frequency), x)
 
 
@@ -34,7 +38,11 @@ def snake(x: Tensor, frequency: Tensor | float = 1.0) -> Tensor:
     """
     z = widened(x)
     omega = _as_tensor(frequency, z)
-    return narrowed(z + torch.sin(omega * z) ** 2 / omega.masked_fill(omega == 0, 1.0), x)
+    divisor = omega.masked_fill(omega == 0, 1.0)
+    if not torch.jit.is_scripting() and has_kernel(x):
+        # Multiplying has a cheaper backward pass than dividing.
+        return narrowed(z + evaluate(curves.SINE_SQUARED, omega * z) * divisor.reciprocal(), x)
+    return narrowed(z + torch.sin(omega * z) ** 2 / divisor, x)
 
 
 def learnable_gcu(x: Tensor, frequency: Tensor | float = 1.0) -> Tensor:
@@ -48,7 +56,10 @@ def learnable_gcu(x: Tensor, frequency: Tensor | float = 1.0) -> Tensor:
         A tensor of the shape of x.
     """
     z = widened(x)
-    return narrowed(z * torch.cos(_as_tensor(frequency, z) * z), x)
+    angle = _as_tensor(frequency, z) * z
+    if not torch.jit.is_scripting() and has_kernel(x):
+        return narrowed(evaluate(curves.COSINE, angle, z.expand_as(angle)), x)
+    return narrowed(z * torch.cos(angle), x)
 
 
 def prelu(x: Tensor, slope: Tensor | float = 0.25) -> Tensor:
@@ -65,6 +76,9 @@ def prelu(x: Tensor, slope: Tensor | float = 0.25) -> Tensor:
 
 
 def _as_tensor(value: Tensor | float, like: Tensor) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips a block only on this bare condition)
+        if isinstance(value, torch.fx.Proxy):  # This is how torch.fx passes a parameter.
+            return value.to(like.dtype)
     if isinstance(value, Tensor):
         return value.to(like.dtype)
     return torch.full([], value, dtype=like.dtype, device=like.device)

@@ -1,18 +1,24 @@
 """The Triton kernels, for dense CUDA tensors. Importing this fails where Triton is missing."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gcu_zoo.activations import curves
+
 BLOCK = 1024
 # Beyond this the range reduction loses digits, and the library's sine and cosine take over.
 FAR = tl.constexpr(8192.0)
+NEAR, PI = tl.constexpr(curves.NEAR), tl.constexpr(math.pi)
+WAVE, RIPPLE, POLYNOMIAL = map(tl.constexpr, (curves.WAVE, curves.RIPPLE, curves.POLYNOMIAL))
 
 
 @triton.jit
 def _sine_and_cosine(x):  # type: ignore[no-untyped-def]
-    """As in _cpu_kernel.c. The library's functions would reduce the range twice, with branches."""
+    """As in _curve_loops.h. The library's functions would reduce the range twice, with branches."""
     k = tl.floor(x * 0.318309886 + 0.5)
     r = x - k * 3.140625 - k * 9.67502594e-4 - k * 1.50995799e-7
     r2 = r * r
@@ -28,22 +34,54 @@ def _sine_and_cosine(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def forward_kernel(x_ptr, out_ptr, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = offsets < count
-    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
-    _, cosine = _sine_and_cosine(x)
-    tl.store(out_ptr + offsets, x * cosine, mask=inside)
+def _sinc(u, sine, cosine, ORDER: tl.constexpr):  # type: ignore[no-untyped-def]
+    """That derivative of sinc at u, as in `curves.Sincs`. The sine and the cosine are those of u."""
+    far = sine / u
+    for n in tl.static_range(1, ORDER + 1):
+        sine, cosine = cosine, -sine
+        far = (sine - n * far) / u
+    near = u * 0
+    for power in tl.static_range(22 + ORDER % 2, -1, -2):
+        near = 1 / (power + ORDER + 1) - u * u * near * (1 / ((power + 1) * (power + 2)))
+    if ORDER % 2 == 1:
+        near *= u
+    return tl.where(tl.abs(u) < NEAR, near * (1 - (ORDER + 1) // 2 % 2 * 2), far)
 
 
 @triton.jit
-def backward_kernel(x_ptr, grad_ptr, out_ptr, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def curve_kernel(  # type: ignore[no-untyped-def]
+    x_ptr,
+    grad_ptr,
+    out_ptr,
+    count,
+    KIND: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    C: tl.constexpr,
+    D: tl.constexpr,
+    OMEGA: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The numbers are compiled in, because Triton would round an argument to fp32."""
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < count
-    x = tl.load(x_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
-    grad = tl.load(grad_ptr + offsets, mask=inside, other=0.0).to(tl.float32)
-    sine, cosine = _sine_and_cosine(x)
-    tl.store(out_ptr + offsets, grad * (cosine - x * sine), mask=inside)
+    x = tl.load(x_ptr + offsets, mask=inside, other=0.0)
+    if x_ptr.dtype.element_ty == tl.float64:
+        sine, cosine = tl.sin(x * OMEGA), tl.cos(x * OMEGA)
+    else:
+        x = x.to(tl.float32)
+        sine, cosine = _sine_and_cosine(x * OMEGA)
+    if KIND == WAVE:
+        result = (A + B * x) * cosine + (C + D * x) * sine
+    elif KIND == RIPPLE:
+        result = A + (B * sine + C * cosine) * sine
+    elif KIND == POLYNOMIAL:
+        result = A + x * (B + x * (C + D * x))
+    else:
+        result = A * _sinc(x - PI, -sine, -cosine, C) + B * _sinc(x + PI, -sine, -cosine, C)
+    if grad_ptr is not None:
+        result *= tl.load(grad_ptr + offsets, mask=inside, other=0.0).to(x.dtype)
+    tl.store(out_ptr + offsets, result, mask=inside)
 
 
 @triton.jit
@@ -92,19 +130,32 @@ def matched_backward_kernel(  # type: ignore[no-untyped-def]
 
 
 class TritonKernel:
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
     name = "Triton"
 
     def __call__(
-        self, x: Tensor, grad: Tensor | None, out: Tensor, constants: Tensor | None = None, run: int = 1
+        self,
+        curve: curves.Curve,
+        x: Tensor,
+        grad: Tensor | None,
+        out: Tensor,
+        constants: Tensor | None = None,
+        run: int = 1,
     ) -> None:
         count = x.numel()
         grid = ((count + BLOCK - 1) // BLOCK,)
-        with torch.cuda.device_of(x):  # Triton launches on the current device, wherever the tensors are
-            tensors = (x, out) if grad is None else (x, grad, out)
+        with torch.cuda.device_of(x):  # Triton launches on the current device, wherever the tensors are.
             if constants is None:
-                kernel = forward_kernel if grad is None else backward_kernel
-                kernel[grid](*tensors, count, BLOCK)
+                curve_kernel[grid](x, grad, out, count, *compiled_in(curve), BLOCK)
             else:
                 kernel = matched_forward_kernel if grad is None else matched_backward_kernel
+                tensors = (x, out) if grad is None else (x, grad, out)
                 kernel[grid](*tensors, constants, count, run, constants.shape[1], BLOCK)
+
+
+def compiled_in(curve: curves.Curve) -> tuple[float, ...]:
+    """The arguments of `curve_kernel` from KIND to OMEGA."""
+    a, b, c, d, omega = curve.packed[:5]
+    if curve.kind == curves.SINC:
+        return curve.kind, a, b, int(c), 0.0, 1.0
+    return curve.kind, a, b, c, d, omega if curve.kind == curves.WAVE else 1.0

@@ -51,15 +51,15 @@ def measure_activation(quick: bool) -> Measurement:
     work |= {f"{name} bf16": _both_passes(functions[name], x.bfloat16()) for name in ("GCU", MATCHED, "ReLU")}
     result.seconds = interleave({name: timed(call, 5, CPU) for name, call in work.items()}, rounds)
 
-    result.compare("GCU ÷ ReLU", "GCU", "ReLU", cpu_target(avx512=1.2, avx2=1.7))
+    result.compare("GCU ÷ ReLU", "GCU", "ReLU", 1.2)
     result.compare("GCU ÷ SiLU", "GCU", "SiLU", cpu_target(avx512=0.75, avx2=0.65))
     result.compare(f"GCU ÷ {FORMULA}", "GCU", FORMULA, cpu_target(avx512=0.12, avx2=0.33))
     if "compiled" in functions:
         result.compare(f"GCU ÷ {FORMULA}, compiled", "GCU", "compiled", cpu_target(avx512=0.5, avx2=0.7))
-    result.compare("GCU ÷ ReLU, both in bf16", "GCU bf16", "ReLU bf16", 1.4)
-    result.compare(f"{MATCHED} ÷ ReLU", MATCHED, "ReLU")
-    result.compare(f"{MATCHED} ÷ ReLU, on contiguous maps", f"{MATCHED}, contiguous", "ReLU")
-    result.compare(f"{MATCHED} ÷ ReLU, both in bf16", f"{MATCHED} bf16", "ReLU bf16")
+    result.compare("GCU ÷ ReLU, both in bf16", "GCU bf16", "ReLU bf16", 1.2)
+    result.compare(f"{MATCHED} ÷ ReLU", MATCHED, "ReLU", 1.3)
+    result.compare(f"{MATCHED} ÷ ReLU, on contiguous maps", f"{MATCHED}, contiguous", "ReLU", 1.3)
+    result.compare(f"{MATCHED} ÷ ReLU, both in bf16", f"{MATCHED} bf16", "ReLU bf16", 1.6)
     ours, theirs = saved_bytes(gcu, x), saved_bytes(formula, x)
     result.ratios.append(Ratio.of(f"bytes saved for backward, GCU ÷ {FORMULA}", [ours], [theirs], 0.5))
     return result

@@ -8,6 +8,7 @@ import torch
 
 from gcu_zoo.activations.kernels import kernel_name
 from gcu_zoo.bench import kernels
+from gcu_zoo.bench.derivatives import measure_pinn
 from gcu_zoo.bench.fit import measure_fit
 from gcu_zoo.bench.sweep import measure_sweep
 from gcu_zoo.bench.timing import Measurement, Ratio
@@ -20,6 +21,7 @@ PARTS = {
     "activation": kernels.measure_activation,
     "figure6": kernels.measure_figure6,
     "step": kernels.measure_step,
+    "pinn": measure_pinn,
     "fit": measure_fit,
     "sweep": measure_sweep,
     "gpu": kernels.measure_gpu,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gcu_zoo.commands import command_parser
 
-PARTS = ("activation", "figure6", "step", "fit", "sweep", "gpu")
+PARTS = ("activation", "figure6", "step", "pinn", "fit", "sweep", "gpu")
 
 
 def run(argv: list[str]) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gcu_zoo.activations.growing_cosine import is_eager
+from gcu_zoo.activations.fused import is_eager
 from gcu_zoo.models.building import BuiltInNetwork, dense_after_flatten, widen, xavier_init
 
 

@@ -8,9 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from gcu_checks import assert_accurate, assert_matched_accurate, hard_inputs, slope, some_constants, upstream
+from gcu_checks import (
+    assert_accurate,
+    assert_matched_accurate,
+    hard_inputs,
+    run_gcu,
+    slope,
+    some_constants,
+    upstream,
+)
 
-from gcu_zoo.activations.kernels import kernel_name, run_kernel
+from gcu_zoo.activations.curves import GROWING_COSINE
+from gcu_zoo.activations.kernels import kernel_name
 
 ROOT = Path(__file__).parents[2]
 if not shutil.which("cc"):
@@ -18,7 +27,8 @@ if not shutil.which("cc"):
 
 from gcu_zoo.activations.cpu_kernel import INSTRUCTION_SETS, THREADED, CpuKernel  # noqa: E402
 
-each_dtype = pytest.mark.parametrize("dtype", CpuKernel.dtypes)
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+SLOPE = GROWING_COSINE.derivative
 
 
 @pytest.fixture(params=["AVX512", "AVX2", "baseline"])
@@ -32,7 +42,7 @@ def kernel(request):
 def test_accuracy_at_every_magnitude(kernel, dtype):
     x = hard_inputs(dtype)
     for grad in upstream(x), torch.ones_like(x):
-        assert_accurate(x, run_kernel(kernel, x, None), run_kernel(kernel, x, grad), grad)
+        assert_accurate(x, run_gcu(kernel, x, None), run_gcu(kernel, x, grad), grad)
 
 
 EVERY_BF16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
@@ -43,22 +53,20 @@ def test_every_bf16_number_is_within_a_rounding_and_a_little(kernel):
     exact, grad = x.double(), upstream(x)
     little = (2e-4 + 1e-7 * exact.abs()).clamp(max=1e-3)
     for upstream_grad, expected in (None, exact * exact.cos()), (grad, grad * slope(exact)):
-        error = (run_kernel(kernel, x, upstream_grad) - expected).abs()
+        error = (run_gcu(kernel, x, upstream_grad) - expected).abs()
         assert (error <= 2**-8 * expected.abs() + little * exact.abs().clamp(min=1)).all()
     # The usual inputs keep their relative accuracy, even beside the zeros of the cosine.
     usual = x[x.abs() <= 10]
     torch.testing.assert_close(
-        run_kernel(kernel, usual, None).double(), usual * usual.double().cos(), rtol=1.05 * 2**-8, atol=0
+        run_gcu(kernel, usual, None).double(), usual * usual.double().cos(), rtol=1.05 * 2**-8, atol=0
     )
 
 
 def test_matched_bf16_is_the_nearest_to_the_fp32_result(kernel):
     x, constants = EVERY_BF16[EVERY_BF16.abs() < 1e30][:50_000].view(-1, 5), some_constants(5)
     for grad in None, upstream(x):
-        wide = run_kernel(kernel, x.float(), None if grad is None else grad.float(), constants)
-        assert torch.equal(
-            (run_kernel(kernel, x, grad, constants) - wide).abs(), (wide.bfloat16() - wide).abs()
-        )
+        wide = run_gcu(kernel, x.float(), None if grad is None else grad.float(), constants)
+        assert torch.equal((run_gcu(kernel, x, grad, constants) - wide).abs(), (wide.bfloat16() - wide).abs())
 
 
 # (channels, run): on either side of a vector, a block and the length at which the table gives way to runs.
@@ -74,14 +82,16 @@ def test_each_element_gets_the_constants_of_its_channel(kernel, dtype, channels,
         x = upstream(torch.empty(batch, channels, run, dtype=dtype)) * 6
         x.view(-1)[7::300] = 20_000
         grad = upstream(x).flip(1)
-        results = (run_kernel(kernel, x, each, constants, -2) for each in (None, grad))
+        results = (run_gcu(kernel, x, each, constants, -2) for each in (None, grad))
         assert_matched_accurate(x, *results, grad, constants, -2)
 
 
-def test_constants_that_change_nothing_give_plain_gcu_at_every_magnitude(kernel):
+def test_matching_holds_at_every_magnitude(kernel):
     x, constants = hard_inputs(), torch.tensor([[1.0], [0], [1], [0]])
-    for grad in None, upstream(x):
-        assert torch.equal(run_kernel(kernel, x, grad, constants), run_kernel(kernel, x, grad))
+    value, x_grad = (run_gcu(kernel, x, grad, constants) for grad in (None, upstream(x)))
+    assert_matched_accurate(x, value, x_grad, upstream(x), constants, -1)
+    far = x.abs() > 8192
+    assert_accurate(x[far], value[far], x_grad[far], upstream(x)[far])
 
 
 @each_dtype
@@ -90,7 +100,7 @@ def test_a_constant_that_is_nan_spoils_its_channel_only(kernel, dtype, run):
     constants = some_constants(5)
     # CUDA makes this NaN, which a careless rounding to bf16 turns into zero.
     constants.view(torch.int32).fill_diagonal_(0x7FFFFFFF)
-    spoilt = run_kernel(kernel, torch.ones(2, 5, run, dtype=dtype), None, constants, -2).isnan()
+    spoilt = run_gcu(kernel, torch.ones(2, 5, run, dtype=dtype), None, constants, -2).isnan()
     assert spoilt[:, :4].all() and not spoilt[:, 4].any()
 
 
@@ -98,7 +108,7 @@ def test_a_constant_that_is_nan_spoils_its_channel_only(kernel, dtype, run):
 def test_nan_and_infinity_give_nan_and_spare_their_neighbours(kernel, dtype):
     x = torch.tensor([1, math.nan, 1, math.inf, 1, -math.inf] * 50, dtype=dtype)
     for grad in None, torch.ones_like(x):
-        assert torch.equal(run_kernel(kernel, x, grad).isnan(), ~x.isfinite())
+        assert torch.equal(run_gcu(kernel, x, grad).isnan(), ~x.isfinite())
 
 
 @cache
@@ -116,12 +126,12 @@ def test_any_split_gives_the_same_bits_and_stays_in_bounds(kernel, dtype, count,
     x, grad = long_input(dtype)
     matching = (some_constants(7), run) if run else ()
     expected, out = torch.empty_like(x), torch.full_like(x, 7)
-    kernel(x[1:], grad[1:], expected[1:], *matching)
+    kernel(SLOPE, x[1:], grad[1:], expected[1:], *matching)
     part = slice(1, count + 1)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        kernel(x[part], grad[part], out[part], *matching)
+        kernel(SLOPE, x[part], grad[part], out[part], *matching)
     finally:
         torch.set_num_threads(before)
     assert torch.equal(out[part], expected[part])
@@ -130,12 +140,12 @@ def test_any_split_gives_the_same_bits_and_stays_in_bounds(kernel, dtype, count,
 
 def test_it_is_chosen_automatically():
     assert kernel_name(torch.device("cpu")) == CpuKernel().name
-    assert kernel_name(torch.device("cpu"), torch.float64) == "plain"
+    assert kernel_name(torch.device("cpu"), torch.float16) == "plain"
 
 
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(ValueError, match="no instruction set"):
-        run_kernel(CpuKernel("AVX1024"), torch.ones(3), None)
+        run_gcu(CpuKernel("AVX1024"), torch.ones(3), None)
 
 
 @pytest.mark.slow

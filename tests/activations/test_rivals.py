@@ -20,6 +20,7 @@ def test_the_formulas_in_python_and_in_torchscript(name, arguments):
     module, expected = create_activation(name, **arguments), FORMULAS[name](X, arguments.get("frequency", 1))
     assert_close(module(X), expected)
     assert_close(torch.jit.script(module)(X), expected)
+    assert_close(torch.fx.symbolic_trace(module)(X), expected)
     assert_close(module(X.half()), expected.half())
 
 

@@ -15,6 +15,7 @@ from gcu_checks import (
 )
 
 from gcu_zoo import GCU, gcu
+from gcu_zoo.activations import curves
 from gcu_zoo.activations.kernels import kernel_name
 from gcu_zoo.activations.matched import Matched
 
@@ -28,13 +29,26 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 INTERPRET = """
 import sys, torch
+from gcu_zoo.activations import curves
 from gcu_zoo.activations.kernels import run_kernel
 from gcu_zoo.activations.triton_kernel import TritonKernel
 kernel, cases = TritonKernel(), torch.load(sys.argv[1]).items()
 results = {
-    key: (x, run_kernel(kernel, x, None, *matching), run_kernel(kernel, x, grad, *matching), grad, *matching)
+    key: (
+        x,
+        run_kernel(kernel, curves.GROWING_COSINE, x, None, *matching),
+        run_kernel(kernel, curves.GROWING_COSINE.derivative, x, grad, *matching),
+        grad,
+        *matching,
+    )
     for key, (x, grad, *matching) in cases
 }
+x = torch.linspace(-30, 30, 1001, dtype=torch.float64)
+for name in "GROWING_COSINE", "SINE_SQUARED", "NCU", "DSU":
+    curve, results[name] = getattr(curves, name), []
+    for order in range(6):
+        results[name].append([run_kernel(kernel, curve, x.to(kind), None) for kind in (x.dtype, torch.float)])
+        curve = curve.derivative
 torch.save(results, sys.argv[1])
 """
 CASES = {
@@ -89,6 +103,15 @@ def test_matched_accuracy_in_the_interpreter(interpreted, case, dtype):
     assert_matched_accurate(*interpreted[case, dtype])
 
 
+@pytest.mark.parametrize("name", ["GROWING_COSINE", "SINE_SQUARED", "NCU", "DSU"])
+def test_every_kind_of_curve_and_order_in_the_interpreter(interpreted, name):
+    curve, x = getattr(curves, name), torch.linspace(-30, 30, 1001, dtype=torch.float64)
+    for double, single in interpreted[name]:
+        torch.testing.assert_close(double, curve.formula(x), rtol=1e-13, atol=1e-12)
+        torch.testing.assert_close(single.double(), curve.formula(x.float().double()), rtol=1e-5, atol=2e-5)
+        curve = curve.derivative
+
+
 @each_dtype
 def test_nan_and_infinity_in_the_interpreter(interpreted, dtype):
     _, value, x_grad, _ = interpreted["not finite", dtype]
@@ -96,12 +119,26 @@ def test_nan_and_infinity_in_the_interpreter(interpreted, dtype):
 
 
 @pytest.mark.slow
-@each_dtype
-@pytest.mark.parametrize("chip", [80, 90, 100])
-@pytest.mark.parametrize("name", ["forward_kernel", "backward_kernel"])
-def test_it_compiles_ahead_of_time(name, chip, dtype, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("chip", "dtype", "curve", "has_grad"),
+    [
+        (80, "fp16", curves.GROWING_COSINE, False),
+        (90, "bf16", curves.GROWING_COSINE.derivative, True),
+        (100, "fp32", curves.GROWING_COSINE.derivative.derivative, True),
+        (90, "fp64", curves.GROWING_COSINE.derivative.derivative, True),
+        (90, "fp32", curves.SINE_SQUARED, False),
+        (90, "fp16", curves.NCU, True),
+        (90, "fp32", curves.SSU, False),
+        (80, "fp64", curves.DSU.derivative.derivative.derivative, True),
+    ],
+)
+def test_it_compiles_ahead_of_time(chip, dtype, curve, has_grad, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    assert_compiles(name, chip, dtype, {"count": "i64"}, {})
+    numbers = dict(zip(["KIND", "A", "B", "C", "D", "OMEGA"], triton_kernel.compiled_in(curve), strict=True))
+    constants = numbers | ({} if has_grad else {"grad_ptr": None})
+    compiled = assert_compiles("curve_kernel", chip, dtype, {"count": "i64"}, constants)
+    if curve.kind == curves.SINC and dtype == "fp64":
+        assert "3.1415926535897931" in compiled.asm["ttir"]  # π has not been through fp32.
 
 
 # At a launch Triton makes an integer 1 a constant, and gives any other the narrowest type that holds it.
@@ -127,6 +164,7 @@ def assert_compiles(name, chip, dtype, types, constants):
     assert compiled.asm["cubin"]
     # The hardware's own sine and cosine are wrong for large inputs.
     assert "cos.approx" not in compiled.asm["ptx"] and "sin.approx" not in compiled.asm["ptx"]
+    return compiled
 
 
 @needs_gpu
