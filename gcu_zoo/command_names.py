@@ -5,6 +5,7 @@ COMMANDS = {
     "validate": "score a model on the validation split",
     "test": "score a model on the test split",
     "sweep": "run a W&B sweep file on this machine, without an account",
+    "suite": "rank activations against their rivals, on nine small tasks",
     "report": "tables, statistics and plots from the runs under a folder",
     "inspect": "show a network's activation sites and its gradients, before and after replacing",
     "convert": "give a trained network another activation, and keep what it computes",

@@ -25,12 +25,12 @@ _HARMLESS = "sys", "logging", "warnings"  # A call into one of these modules is 
 _imported: dict[str, dict[ModuleType, bytes]] = {}
 
 
-def import_user_code(source: str) -> None:
-    """Run a Python file or import a module, once."""
+def import_user_code(source: str) -> ModuleType | None:
+    """Run a Python file or import a module, once. Returns the module, unless it has no file."""
     is_file = source.lower().endswith(".py") or Path(source).is_file()
     source = str(Path(source).expanduser().resolve()) if is_file else source
     if source in _imported:
-        return
+        return next(iter(_imported[source]), None)
     loaded_before = set(sys.modules)
     try:
         with _seeded():
@@ -40,6 +40,7 @@ def import_user_code(source: str) -> None:
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise InputError(f"--import {source}: {type(error).__name__}: {error}{where}") from error
     _imported[source] = {each: Path(file).read_bytes() for each, file in _own_modules(module, loaded_before)}
+    return next(iter(_imported[source]), None)
 
 
 def import_flags() -> list[str]:

@@ -18,6 +18,7 @@ from gcu_zoo.comparing.trial import PlannedTrial, Trial, cuda_is_broken, run_tri
 from gcu_zoo.compat import joblib_internals
 from gcu_zoo.errors import InputError
 from gcu_zoo.reuse.same_start import set_torch_settings, torch_settings
+from gcu_zoo.user_code import files_digest, import_flags, import_user_code
 
 MAX_RETURNED_BYTES = 256 * 2**20
 # The key is left out: a worker on another machine logs in by itself.
@@ -113,10 +114,24 @@ class PackedWorker:
         return cloudpickle.loads, (self.content,)
 
 
+class _Imports:
+    """Unpickled, it runs the files that were given to `--import`, which a worker can't import by name."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _import_again, (import_flags()[1::2], files_digest())
+
+
+def _import_again(sources: list[str], digest: str | None) -> None:
+    for source in sources:
+        import_user_code(source)
+    if sources and files_digest() != digest:
+        raise InputError("an imported file was edited while the trials ran")
+
+
 def packed(worker: Worker | PackedWorker, trials: Sequence[PlannedTrial]) -> bytes:
     """The pickling is done here, because joblib's Dask backend would wait for ever where it fails."""
     try:
-        return cloudpickle.dumps((worker, trials))
+        return cloudpickle.dumps((_Imports(), worker, trials))
     except Exception as error:
         remedy = "Create it inside train, or use jobs=1."
         if isinstance(worker, PackedWorker) or worker.is_broken():
@@ -130,7 +145,7 @@ def run_packed(folder: str, content: bytes, caller: int, is_on_a_cluster: bool =
     if cuda_is_broken():  # Unpickling a tensor that lies on the GPU would fail too.
         return _not_run(Path(folder), caller, is_on_a_cluster)
     try:
-        worker, (trial,) = cloudpickle.loads(content)
+        _, worker, (trial,) = cloudpickle.loads(content)
     except Exception as error:
         raise InputError(
             f"a worker can't load the trial {Path(folder).name} ({type(error).__name__}: {error}). "

@@ -20,7 +20,7 @@ def report_blocks(
     judged: Mapping[Section, Sequence[Comparison]],
     pictures: Mapping[Section, Sequence[Picture]],
 ) -> list[Block]:
-    blocks: list[Block] = [Heading(1, "Activation report")]
+    blocks: list[Block] = []
     for section, comparisons in judged.items():
         blocks += [Heading(2, section.title), Answer(answer(section, comparisons))]
         blocks += [*tables.intervals(section, comparisons), Bullets(verdict_lines(section, comparisons))]

@@ -1,7 +1,7 @@
 """The parts of a report, which hold plain text, and their form in Markdown."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gcu_zoo.tables import markdown_table, markdown_text
 
@@ -22,6 +22,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     caption: str = ""
+    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)  # 0 to 1, by row and column
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ _MARKS = {
     "report.tex": b"{Activation report}",
     "report.html": b">Activation report<",
     "summary.csv": b",p_holm,",
+    "ranking.csv": b"activation,mean_rank,mean_rank_low,",
 }
 
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from gcu_zoo.files import replacing, write_figure
 from gcu_zoo.report.groups import Group, is_replacement_key, show
 from gcu_zoo.report.metrics import ACCURACY, LOSS, Metric, certain_mode
 from gcu_zoo.report.sections import Section
@@ -27,7 +29,7 @@ MAX_RECIPES, MAX_PANELS, MAX_LAYERS, MAX_CURVES, MAX_LINES = 8, 12, 8, 3, 28
 _COLOURS = ("#000000", "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _LINES = ("-", "--", ":", "-.")
 _MARKERS = "os^Dv<>"
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -47,13 +49,21 @@ def section_plots(section: Section) -> list[Plot]:
         style = {"color": _COLOURS[colour], "linestyle": _LINES[turn % 4]}
         styles.setdefault(_replacement(group, selected), style)
     look = {group: styles[_replacement(group, selected)] for group in section.groups}
-    with rc_context(_STYLE):
+    with rc_context(STYLE):
         return [
             *_curves(section, look),
             *_gradients(section),
             *_selection(section, look),
             *_parameters(section, look),
         ]
+
+
+def write_png_and_pdf(figure: Figure, png: Path, pdf: Path) -> None:
+    write_figure(png, figure)
+    figure.set_layout_engine("none")  # The layout is done, and takes most of the time.
+    # Many journals refuse Matplotlib's default, Type 3 fonts.
+    with replacing(pdf) as partial, rc_context({"pdf.fonttype": 42}):
+        figure.savefig(partial, format="pdf", metadata={"CreationDate": None})
 
 
 def _curves(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[Plot]:
@@ -67,14 +77,14 @@ def _curves(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[Plo
     if not shown:
         return
     figure = Figure(figsize=(10 if metrics[1:] else 6.4, 0.6 + 3.2 * len(shown)), layout="constrained")
-    figure.suptitle(_plain(section.title))
+    figure.suptitle(plain_text(section.title))
     grid = figure.subplots(len(shown), len(metrics), squeeze=False)
     for (recipe, groups), row in zip(shown, grid, strict=True):
         for axes, metric in zip(row, metrics, strict=True):
             for group in groups[:MAX_LINES]:
                 _draw_curve(axes, group, metric, look[group])
             xlabel = "Step" if section.has_trials else "Epoch"
-            axes.set(xlabel=xlabel, ylabel=_plain(metric.title), title=_plain(recipe))
+            axes.set(xlabel=xlabel, ylabel=plain_text(metric.title), title=plain_text(recipe))
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
             ys = [y for line in axes.lines for y in line.get_ydata() if y]
             if metric.lower_is_better and ys and 0 < 20 * min(ys) < max(ys):
@@ -108,7 +118,7 @@ def _logged_metrics(section: Section) -> list[Metric]:
 def _draw_curve(axes: Axes, group: Group, metric: Metric, style: dict[str, Any]) -> None:
     points = group.across_seeds(metric.name)
     means, sds = _means_and_sds(list(points.values()), metric)
-    label = f"{_plain(group.replacement_label)} (n = {len(group.curves(metric.name))})"
+    label = f"{plain_text(group.replacement_label)} (n = {len(group.curves(metric.name))})"
     axes.plot(list(points), means, label=label, marker="o" if len(points) == 1 else "", **style)
     # The band of a figure that stays positive stops short of zero, which a log scale couldn't show.
     lows = [mean if 0 <= mean <= sd else mean - sd for mean, sd in zip(means, sds, strict=True)]
@@ -130,7 +140,7 @@ def _gradients(section: Section) -> Iterator[Plot]:
     columns = min(len(shown), per_recipe if 2 <= per_recipe <= 4 else 3)
     rows = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(2 + 3.1 * columns, 0.7 + 2.8 * rows), layout="constrained")
-    figure.suptitle(_plain(section.title))
+    figure.suptitle(plain_text(section.title))
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
     layers = list(dict.fromkeys(name for _, run in shown for name in run.curves if name.startswith(GRADIENT)))
     count = min(len(layers), MAX_LAYERS)
@@ -144,7 +154,7 @@ def _gradients(section: Section) -> Iterator[Plot]:
                 (handles[layer],) = axes.plot(
                     list(curve), list(curve.values()), c=colour, lw=1, marker=marker
                 )
-        axes.set(title=_plain(f"{group.label}, seed {run.seed}"), xlabel="Step")
+        axes.set(title=plain_text(f"{group.label}, seed {run.seed}"), xlabel="Step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     if not handles:
         return
@@ -152,7 +162,7 @@ def _gradients(section: Section) -> Iterator[Plot]:
         axes.set_visible(False)
     for axes in grid[:, 0]:
         axes.set(ylabel="Gradient RMS", yscale="log")
-    names = [_plain(layer.removeprefix(GRADIENT)) for layer in handles]
+    names = [plain_text(layer.removeprefix(GRADIENT)) for layer in handles]
     figure.legend(handles.values(), names, loc="outside right center", fontsize="small")
     caption = "Gradient RMS by layer, for each setting's first seed."
     cuts = _cut(len(shown), len(first_runs), "settings") + _cut(count, len(layers), "layers")
@@ -174,10 +184,12 @@ def _selection(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[
     columns = 2 if len(names) == 4 else min(len(names), 3)
     rows = math.ceil(len(names) / columns)
     figure = Figure(figsize=(3.4 + 3 * columns, 0.8 + 3.4 * rows), layout="constrained")
-    figure.suptitle(_plain(section.title))
+    figure.suptitle(plain_text(section.title))
     recipes = list(dict.fromkeys(group.recipe_label for group in tried))
     for panel, (key, name) in enumerate(names.items(), 1):
-        axes = figure.add_subplot(rows, columns, panel, xlabel=_plain(name), ylabel=_plain(metric.title))
+        axes = figure.add_subplot(
+            rows, columns, panel, xlabel=plain_text(name), ylabel=plain_text(metric.title)
+        )
         for number, (group, rivals) in enumerate(tried.items()):
             style: dict[str, Any] = look[group] | {"marker": _MARKERS[number % len(_MARKERS)], "ms": 4}
             if section.question.selected[1:]:
@@ -186,7 +198,7 @@ def _selection(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator[
                 style["linestyle"] = _LINES[recipes.index(group.recipe_label) % 4]
             means, sds = _means_and_sds([rival.values(metric.name) for rival in rivals], metric)
             xs = [rival.setting[key] for rival in rivals]
-            label = _plain(group.label_without(section.question.selected))
+            label = plain_text(group.label_without(section.question.selected))
             axes.errorbar(xs, means, None if group.is_tuned else sds, capsize=3, label=label, **style)
             chosen = rivals.index(group.best_try)
             axes.plot(xs[chosen], means[chosen], "o", ms=11, mfc="none", c=style["color"])
@@ -223,7 +235,7 @@ def _parameters(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator
     one_line_each = len({_replacement(line[0], selected) for line in lines.values()}) == len(lines)
     figure = Figure(figsize=(6.4, 4.2), layout="constrained")
     ylabel = f"{split_name(section).title()} {metric.words_and_unit}"
-    axes = figure.add_subplot(title=_plain(section.title), xlabel="Parameters", ylabel=ylabel)
+    axes = figure.add_subplot(title=plain_text(section.title), xlabel="Parameters", ylabel=ylabel)
     places = {group: place for place, group in enumerate(section.groups)}
     for line in sorted(lines.values(), key=lambda line: places[line[0]])[:MAX_LINES]:
         first = line[0]
@@ -233,7 +245,7 @@ def _parameters(section: Section, look: dict[Group, dict[str, Any]]) -> Iterator
         means, sds = _means_and_sds([group.values(metric.name) for group in line], metric)
         style = look[first] if one_line_each else {}
         sizes = [group.fact("parameters") for group in line]
-        axes.errorbar(sizes, means, sds, marker="o", ms=4, capsize=3, label=_plain(label), **style)
+        axes.errorbar(sizes, means, sds, marker="o", ms=4, capsize=3, label=plain_text(label), **style)
     # Sizes that differ by a few learnable parameters share a tick.
     ticks = sorted({float(f"{g.fact('parameters'):.3g}") for line in lines.values() for g in line})
     _tick_at(axes, ticks, [f"{size / 1e6:g}M" if size >= 1e6 else f"{size / 1e3:g}k" for size in ticks])
@@ -274,6 +286,6 @@ def _cut(shown: int, total: int, what: str) -> str:
     return f" Shown: {shown} of {total} {what}." if shown < total else ""
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     """Matplotlib reads $…$ as mathematics, and leaves out of a legend what starts with an underscore."""
     return re.sub("^_", " _", text).replace("$", r"\$")

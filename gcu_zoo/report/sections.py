@@ -34,6 +34,7 @@ class Section:
     question: Question
     metrics: list[Metric]  # all the figures that its runs have
     notes: list[str] = field(default_factory=list)
+    folder: str = ""  # that of a `compare`, within the report's
 
     @property
     def has_trials(self) -> bool:
@@ -118,10 +119,9 @@ def _add_trials(found: Collection, folder: Path, runs: Sequence[Run], options: R
     others = dict.fromkeys(name for run in runs for name in run.figures if name not in asked)
     metrics = [*asked.values(), *(trial_metric(name, "max", runs) for name in others)]
     notes = [f"Trials left out, {reason}: {count}." for reason, count in Counter(reasons).items() if reason]
-    place = f" in {folder.relative_to(found.root).as_posix()}" if found.root in folder.parents else ""
-    found.sections.append(
-        Section(f"{question.metric.name} of {record.name}{place}", groups, question, metrics, notes)
-    )
+    place = folder.relative_to(found.root).as_posix() if found.root in folder.parents else ""
+    title = f"{question.metric.name} of {record.name}{place and ' in '}{place}"
+    found.sections.append(Section(title, groups, question, metrics, notes, place))
 
 
 def _why_left_out(run: Run, record: ComparisonRecord) -> str | None:

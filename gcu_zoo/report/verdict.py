@@ -92,7 +92,7 @@ def answer(section: Section, comparisons: Sequence[Comparison]) -> str:
     for verdict, base in sorted(labels, key=lambda key: list(_RELATIONS).index(key[0])):
         names = labels[verdict, base]
         relation = _RELATIONS[verdict].format(be="are" if names[1:] else "is", s="" if names[1:] else "s")
-        clauses.append(f"{_listed(names)} {relation} {base}")
+        clauses.append(f"{listed(names)} {relation} {base}")
     if more := len(clauses[_MOST_NAMED:]):
         clauses[_MOST_NAMED:] = [f"{more} more such findings follow"]
     return f"By {section.question.metric.words}, {'; '.join(clauses)}."
@@ -118,7 +118,7 @@ def change_text(comparison: Comparison, metric: Metric) -> str | None:
     return None if comparison.difference is None else metric.difference(comparison.difference)
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     if names[_MOST_NAMED:]:
         names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} others"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

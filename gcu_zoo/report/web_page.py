@@ -22,6 +22,7 @@ _STYLE = """
 .gcu-zoo table { border-collapse: collapse; font-size: 0.9em; font-variant-numeric: tabular-nums; }
 .gcu-zoo th, .gcu-zoo td { border-bottom: 1px solid #8885; padding: 0.3em 1em 0.3em 0; text-align: left; }
 .gcu-zoo td.short { white-space: nowrap; }
+.gcu-zoo td.shaded { white-space: nowrap; text-align: center; padding: 0.3em 0.7em; }
 .gcu-zoo .interval { display: grid; grid-template-columns: 2fr 4fr 2fr; gap: 0 1.5em; align-items: center; }
 .gcu-zoo .interval svg { width: 100%; height: 100%; min-height: 3em; contain: size; overflow: visible; }
 .gcu-zoo .interval .figure { font-size: 0.875em; line-height: 1.25; }
@@ -74,9 +75,12 @@ def _html(block: Block, folder: Path) -> str:
             return _intervals(block)
         case Bullets(items):
             return f"<ul>{''.join(_tag('li', item) for item in items)}</ul>"
-        case Table(header, rows, caption):
+        case Table(header, rows, caption, shades):
             cells = [[_tag("th", title) for title in header]]
-            cells += [[_tag("td", cell, "short" * (len(str(cell)) < 30)) for cell in row] for row in rows]
+            cells += [
+                [_cell(text, shades.get((row, column))) for column, text in enumerate(texts)]
+                for row, texts in enumerate(rows)
+            ]
             body = "\n".join(f"<tr>{''.join(row)}</tr>" for row in cells)
             return f'<div class="table"><table>{body}</table></div>{_tag("p", caption, "caption")}'
         case Picture(stem, kind, caption):
@@ -87,6 +91,12 @@ def _html(block: Block, folder: Path) -> str:
         case Command(text):
             return _tag("pre", text)
     return _tag("p", block)
+
+
+def _cell(text: object, shade: float | None) -> str:
+    if shade is None:
+        return _tag("td", text, "short" * (len(str(text)) < 30))
+    return f'<td class="shaded" style="background: #009e73{round(160 * shade):02x}">{escape(str(text))}</td>'
 
 
 def _intervals(plot: Intervals) -> str:

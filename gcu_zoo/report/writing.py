@@ -5,22 +5,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from matplotlib import rc_context
-
-from gcu_zoo.files import replacing, user_path, write_csv, write_figure, write_text
+from gcu_zoo.errors import InputError
+from gcu_zoo.files import user_path, write_csv, write_text
 from gcu_zoo.report.contents import report_blocks, tally, verdict_lines
-from gcu_zoo.report.document import Block, Picture, as_markdown
+from gcu_zoo.report.document import Block, Heading, Picture, as_markdown
 from gcu_zoo.report.latex import as_latex
 from gcu_zoo.report.own_files import OwnFiles
-from gcu_zoo.report.plots import section_plots
+from gcu_zoo.report.plots import Plot, section_plots, write_png_and_pdf
 from gcu_zoo.report.question import ReportOptions
+from gcu_zoo.report.ranking import Ranking
+from gcu_zoo.report.ranking_contents import places_table, ranking_blocks, ranking_lines, ranking_rows
+from gcu_zoo.report.ranking_plots import ranking_plots
 from gcu_zoo.report.sections import Section, collect
 from gcu_zoo.report.selection import keep_best
 from gcu_zoo.report.summary import summary_rows
 from gcu_zoo.report.verdict import judge
 from gcu_zoo.report.web_page import as_html, as_page
 from gcu_zoo.runs.stored import read_curves
-from gcu_zoo.tables import printable
+from gcu_zoo.tables import printable, text_table
 
 
 @dataclass(repr=False)
@@ -30,10 +32,10 @@ class Report:
     Args:
         path: Its `report.md`, beside which lie `report.tex`, `summary.csv` and the plots.
         page: Its `report.html`, which can be sent alone.
-        tally: How many runs there were, and how they ended.
+        tally: How many runs there were, and how they ended. For a suite, its grid of places.
         verdicts: The sentences of each section, by its title.
         warnings: What was wrong with any run.
-        rows: The rows of `summary.csv`, with numbers as numbers. `pandas.DataFrame` takes them.
+        rows: The rows of `summary.csv`, or a suite's `ranking.csv`, as dicts. `pandas.DataFrame` takes them.
         blocks: The headings, tables and pictures that a notebook shows.
         notes: What was done to spare files of yours in the folder.
     """
@@ -88,25 +90,56 @@ def load_report(
         The verdicts and their figures, and where the tables and plots are.
     """
     root = user_path(folder)
-    found = collect(
-        root, ReportOptions(_names(baseline), metric, mode, _names(select), select_mode, detect, paired)
-    )
+    options = ReportOptions(_names(baseline), metric, mode, _names(select), select_mode, detect, paired)
+    if suite := Ranking.read(root):
+        if options != ReportOptions([], select=[]):
+            raise InputError(f"{root} holds a suite, whose report takes no options. Give a task's folder.")
+        return _suite_report(root, suite)
+    found = collect(root, options)
     keep_best(found.sections)
     judged = judge(found)
     for run in (run for section in judged for group in section.groups for run in group.finished):
         read_curves(run)
 
-    files = OwnFiles(root)
-    blocks, rows = report_blocks(found, judged, _write_plots(files, found.sections)), summary_rows(judged)
-    write_csv(files.claim("summary.csv"), [list(rows[0]), *(list(row.values()) for row in rows)])
-    write_text(path := files.claim("report.md"), as_markdown(blocks))
-    write_text(files.claim("report.tex"), as_latex(blocks))
-    write_text(page := files.claim("report.html"), as_page(blocks, root))
-    files.close()
+    files, rows = OwnFiles(root), summary_rows(judged)
+    blocks = report_blocks(found, judged, _write_plots(files, found.sections))
     verdicts = {section.title: verdict_lines(section, comparisons) for section, comparisons in judged.items()}
+    if ranking := Ranking.of_sections(found.sections):
+        blocks[:0] = _write_ranking(files, ranking)
+        verdicts = {ranking.title: ranking_lines(ranking), **verdicts}
+    _write_rows(files.claim("summary.csv"), rows)
     runs = [*found.runs, *(repeat for repeat, _ in found.repeats)]
     warnings = sorted(f"{run.folder}: {run.problem}" for run in runs if run.problem)
-    return Report(path, page, tally(found), verdicts, warnings, rows, blocks, files.notes)
+    return Report(*_write_pages(files, blocks), tally(found), verdicts, warnings, rows, blocks, files.notes)
+
+
+def _suite_report(root: Path, ranking: Ranking) -> Report:
+    files = OwnFiles(root)
+    blocks, verdicts = _write_ranking(files, ranking), {ranking.title: ranking_lines(ranking)}
+    grid = places_table(ranking)
+    shown = text_table([grid.header, *([str(cell) for cell in row] for row in grid.rows)])
+    rows = ranking_rows(ranking)
+    return Report(*_write_pages(files, blocks), shown, verdicts, ranking.warnings, rows, blocks, files.notes)
+
+
+def _write_ranking(files: OwnFiles, ranking: Ranking) -> list[Block]:
+    _write_rows(files.claim("ranking.csv"), ranking_rows(ranking))
+    plots = [_write_plot(files, f"report_{plot[0]}", plot) for plot in ranking_plots(ranking)]
+    return ranking_blocks(ranking, plots)
+
+
+def _write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    write_csv(path, [list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _write_pages(files: OwnFiles, blocks: list[Block]) -> tuple[Path, Path]:
+    """Put the title before the blocks. Returns the Markdown file and the web page."""
+    blocks.insert(0, Heading(1, "Activation report"))
+    write_text(path := files.claim("report.md"), as_markdown(blocks))
+    write_text(files.claim("report.tex"), as_latex(blocks))
+    write_text(page := files.claim("report.html"), as_page(blocks, files.root))
+    files.close()
+    return path, page
 
 
 def _names(given: str | Sequence[str] | None) -> list[Any]:
@@ -116,12 +149,12 @@ def _names(given: str | Sequence[str] | None) -> list[Any]:
 def _write_plots(files: OwnFiles, sections: Sequence[Section]) -> dict[Section, list[Picture]]:
     pictures: dict[Section, list[Picture]] = {section: [] for section in sections}
     for number, section in enumerate(sections, 1):
-        for kind, caption, figure in section_plots(section):
-            stem = f"report_{kind}{f'_{number}' if len(sections) > 1 else ''}"
-            write_figure(files.claim(f"{stem}.png"), figure)
-            figure.set_layout_engine("none")  # The layout is done, and takes most of the time.
-            # Many journals refuse Matplotlib's default, Type 3 fonts.
-            with replacing(files.claim(f"{stem}.pdf")) as partial, rc_context({"pdf.fonttype": 42}):
-                figure.savefig(partial, format="pdf", metadata={"CreationDate": None})
-            pictures[section].append(Picture(stem, kind, caption))
+        suffix = f"_{number}" if len(sections) > 1 else ""
+        pictures[section] = [_write_plot(files, f"report_{p[0]}{suffix}", p) for p in section_plots(section)]
     return pictures
+
+
+def _write_plot(files: OwnFiles, stem: str, plot: Plot) -> Picture:
+    kind, caption, figure = plot
+    write_png_and_pdf(figure, files.claim(f"{stem}.png"), files.claim(f"{stem}.pdf"))
+    return Picture(stem, kind, caption)
