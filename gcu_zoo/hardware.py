@@ -15,6 +15,7 @@ import torch
 from gcu_zoo.compat.torch_internals import cpu_has_bf16
 
 _ADVICE = 'See "Older GPUs and drivers" in docs/install.md for a torch build that fits.'
+_keeps_freed_memory = False
 
 
 def usable_cores() -> int:
@@ -57,11 +58,31 @@ def describe_device(device: torch.device) -> str:
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning each step's tensors to the system, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 * 2**20)  # the most that glibc accepts
-        mallopt(trim_threshold, 2**30)
+    global _keeps_freed_memory
+    _keeps_freed_memory = True
+    _set_allocator(keeps=True)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """The same within a block, for a function that runs in somebody else's program."""
+    _set_allocator(keeps=True)
+    try:
+        yield
+    finally:
+        _set_allocator(keeps=_keeps_freed_memory)
+
+
+def _set_allocator(keeps: bool) -> None:
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
+    # Setting any of these stops glibc from raising its thresholds by itself. So those for ordinary use are the
+    # ones that it ends up with once it has freed a large tensor.
+    libc.mallopt(mmap_threshold, 32 * 2**20)
+    libc.mallopt(trim_threshold, -1 if keeps else 64 * 2**20)
+    libc.mallopt(mmap_max, 0 if keeps else 65536)
+    libc.malloc_trim(0)
 
 
 def gpu_problem() -> str | None:

@@ -33,7 +33,7 @@ MIN_INPUTS = 32
 _HELD_OUT_EVERY = 9
 _STREAM_LIMIT = 64  # How many samples' worth is read of a stream that has no length.
 _BATCH_SIZE = 64
-_PIECES = 6  # of a full batch, for a pass that keeps its tensors for a backward pass
+_PIECES = 12  # A full batch is cut into so many. Their tensors then fit a CPU's cache, and a backward pass.
 _BYTES_IN_MEMORY = 2**25
 
 
@@ -91,13 +91,16 @@ class StoredBatches:
     def __iter__(self) -> Iterator[Any]:
         return map(self._read, self._batches)
 
-    def in_pieces(self, enough: float = math.inf) -> Iterator[Any]:
-        """In smaller batches, until `enough` inputs have been given."""
+    def in_pieces(self, enough: float = math.inf, full_batches: float = math.inf) -> Iterator[Any]:
+        """In smaller batches, until it has given `enough` inputs, or what fills so many batches' room."""
         for batch in self._batches:
             form, inputs = batch[0].form, self._read(batch)
-            yield from split(inputs, max(1, form.room // _PIECES)) if form.is_cut else [inputs]
-            if (enough := enough - count_of(inputs)) <= 0:
-                return
+            size = min(max(1, form.room // _PIECES), _BATCH_SIZE)
+            for piece in split(inputs, size) if form.is_cut else [inputs]:
+                yield piece
+                enough, full_batches = enough - count_of(piece), full_batches - count_of(piece) / form.room
+                if enough <= 0 or full_batches <= 0:
+                    return
 
     def _read(self, batch: list[_Stored]) -> Any:
         table = np.empty((len(batch), batch[0].size), np.uint8)

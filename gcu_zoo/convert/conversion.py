@@ -14,7 +14,8 @@ from gcu_zoo.activations.matched import Matched
 from gcu_zoo.convert.calibration import Sample
 from gcu_zoo.convert.closeness import Closeness, closeness, worst
 from gcu_zoo.convert.refit import refit
-from gcu_zoo.convert.site_fit import explained_variance, input_moments, match_to_real_inputs
+from gcu_zoo.convert.site_fit import input_moments, match_to_real_inputs, measure_match
+from gcu_zoo.hardware import keeping_freed_memory
 from gcu_zoo.replace.copies import light_copy, placement, private_randomness
 from gcu_zoo.replace.installing import installed_at
 from gcu_zoo.replace.isolation import isolated
@@ -22,7 +23,7 @@ from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.trace import Call
 from gcu_zoo.tables import text_table
 
-_ROUGH_SHARE = 1 / 6  # of the batches
+_ROUGH_SHARE = 1 / 8  # of the batches
 
 
 @dataclass(frozen=True)
@@ -125,11 +126,11 @@ def fit_to_original(
 ) -> Conversion:
     """Match and refit `converted` in place. Both are working copies, and `calls` is the original's trace."""
     sites, fitting, held_out = matched_sites(converted, calls), sample.fitting, sample.held_out
-    with private_randomness(placement(original)[0]):  # whatever the user's loader has drawn
+    # The random numbers are our own, whatever the user's loader has drawn.
+    with private_randomness(placement(original)[0]), keeping_freed_memory():
         moments = input_moments(original, calls, sites, fitting)
         match_to_real_inputs(original, calls, sites, moments, fitting)
-        explained = explained_variance(original, calls, sites, held_out)
-        matched = closeness(converted, original, held_out.in_pieces())
+        explained, matched = measure_match(converted, original, calls, sites, held_out)
         # A rough refit first, so that the sites can be matched to the inputs that they will really get.
         refit(converted, original, islice(fitting, math.ceil(len(fitting) * _ROUGH_SHARE)))
         match_to_real_inputs(original, calls, sites, moments, fitting, converted)

@@ -7,6 +7,7 @@ holds one batch, and no error is corrected twice. The result is an average over 
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ _ROWS_PER_INPUT, _LEAST_ROWS = 48, 2048
 # The cost grows with the square of the features. A layer with more inputs is refitted by mixing its outputs.
 _MOST_FEATURES, _MOST_PATCH_FEATURES = 4096, 1200
 _LEAST_RIDGE = 1e-4
+_GRAM_BAND = 256  # rows of the Gram matrix that are computed at once
 
 
 @torch.no_grad()
@@ -30,15 +32,20 @@ def refit(converted: nn.Module, original: nn.Module, batches: Iterable[Any]) -> 
     regressions: dict[str, _Regression] = {}
     generator = torch.Generator().manual_seed(0)
     for inputs in batches:
-        observer = _Observer(original, max(_LEAST_ROWS, _ROWS_PER_INPUT * count_of(inputs)), generator)
-        with repeatable(original), observer:
+        rows = max(_LEAST_ROWS, _ROWS_PER_INPUT * count_of(inputs))
+        observer = _Observer(original, rows, generator, set(regressions))
+        with repeatable(original), suppress(_NothingLeft), observer:
             run_on(original, inputs)
-        with _Corrector(converted, observer.targets(), regressions):
+        with suppress(_NothingLeft), _Corrector(converted, observer.targets(), regressions):
             run_on(converted, inputs)
         for regression in regressions.values():
             regression.update_average()
     for regression in regressions.values():
         regression.take_average()
+
+
+class _NothingLeft(BaseException):
+    """Ends a pass behind the last layer to refit. A language model's tied head would take as long as the rest."""
 
 
 @dataclass
@@ -53,8 +60,10 @@ class _Target:
 
 
 class _Observer(TorchFunctionMode):
-    def __init__(self, original: nn.Module, rows: int, generator: torch.Generator) -> None:
+    def __init__(self, original: nn.Module, rows: int, generator: torch.Generator, needed: set[str]) -> None:
+        """`needed` names the layers that earlier batches have refitted."""
         super().__init__()
+        self._needed = needed
         self._rows, self._generator, self._names = rows, generator, _unshared_names(original)
         self._targets: dict[str, _Target] = {}
         self._uses = Counter[str]()
@@ -65,12 +74,14 @@ class _Observer(TorchFunctionMode):
         return {name: target for name, target in self._targets.items() if self._uses[name] == 1}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        layer = LayerCall.of(func, args, kwargs or {})
+        name = self._names.get(id(layer.weight)) if layer else None
+        if layer and not name and self._needed and self._needed <= self._targets.keys():
+            raise _NothingLeft
         output = func(*args, **(kwargs or {}))
         if func is F.batch_norm and self._last and self._last[1] is args[0] and id(args[1]) in self._names:
             self._last[0].norm_mean = self._names[id(args[1])], args[1]
-        elif (layer := LayerCall.of(func, args, kwargs or {})) and (
-            name := self._names.get(id(layer.weight))
-        ):
+        elif layer and name:
             table = layer.channels_last(output)
             rows = table.shape[:-1].numel()
             if rows > 1.1 * self._rows:
@@ -93,6 +104,8 @@ class _Corrector(TorchFunctionMode):
         self._targets, self._regressions = targets, regressions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._targets:
+            raise _NothingLeft
         kwargs = kwargs or {}
         layer = LayerCall.of(func, args, kwargs)
         name = self._names.get(id(layer.weight), "") if layer else ""
@@ -141,20 +154,24 @@ class _Regression:
 
     def step(self, layer: LayerCall, x: Tensor, error: Tensor) -> None:
         """`x` has a row of features for each row of `error`: the layer's inputs, or its outputs."""
-        x, error = (table.unflatten(1, (layer.groups, -1)).transpose(0, 1) for table in (x, error))
+        x, error = (t.unflatten(1, (layer.groups, -1)).transpose(0, 1).contiguous() for t in (x, error))
         rows, features = x.shape[1:]
         self._rows += rows
         if self._shift is not None:
             self._mean += (x.mean(1, keepdim=True) - self._mean) * (rows / self._rows)
             x = x - self._mean
-        gram = self._gram.baddbmm_(x.mT, x).clone()
+        # Cholesky's method reads only the lower triangle, which takes half the work.
+        for start in range(0, features, _GRAM_BAND):
+            end = start + _GRAM_BAND
+            self._gram[:, start:end, :end] += x[..., start:end].mT @ x[..., :end]
+        gram = self._gram.clone()
         # The ridge weighs as much as one row for each feature, so a layer with few rows moves little.
         diagonal = gram.diagonal(dim1=1, dim2=2)
         diagonal += diagonal.mean(1, keepdim=True) * (features / self._rows + _LEAST_RIDGE) + 1e-9
         solver = gram.device if gram.is_cuda else "cpu"  # Apple's MPS has no Cholesky solver.
         factor, failed = torch.linalg.cholesky_ex(gram.to(solver))
         change = torch.cholesky_solve((x.mT @ error).to(solver), factor).to(gram.device)
-        if failed.any() or not change.isfinite().all():
+        if failed.any() or not change.sum().isfinite():
             return
         layer.add_to_matrix(change.mT if self._on_inputs else change.mT @ layer.matrix)
         if self._shift is not None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.compat.torch_internals import is_transformed
 from gcu_zoo.convert.calibration import StoredBatches
-from gcu_zoo.convert.closeness import Moments
+from gcu_zoo.convert.closeness import Closeness, Moments, closeness
 from gcu_zoo.convert.running import repeatable, run_on
 from gcu_zoo.errors import InputError
 from gcu_zoo.replace.matching import (
@@ -23,8 +23,9 @@ from gcu_zoo.replace.matching import (
 )
 from gcu_zoo.replace.trace import Call
 
-_INPUTS_FOR_MOMENTS, _INPUTS_FOR_FIRST_MATCH, _INPUTS_FOR_SECOND_MATCH = 64, 192, 512
-_VALUES_AT_ONCE = 2**18  # A site with more than this in one pass is sampled.
+# A pass reads so many inputs, or so many full batches. A large input gives each channel many values.
+_FOR_MOMENTS, _FOR_FIRST_MATCH, _FOR_SECOND_MATCH = (64, 0.5), (192, 1), (512, 3)
+_VALUES_AT_ONCE = 2**17  # A site with more than this in one pass is sampled.
 _LEAST_SPREAD = 0.05  # as a share of the site's typical one. A dead channel would get a huge a.
 _SENSITIVITY_SHARE = 0.75  # of a point's weight. The rest is how often the input lies there.
 _TAIL_SHARE, _TAIL_SPREAD = 0.0005, 2.0  # This keeps the fit sane a little beyond the inputs that were seen.
@@ -36,7 +37,7 @@ def input_moments(
 ) -> dict[Call, Moments]:
     moments = {call: Moments() for call in sites}
     twin = watched_copy(original, calls, sites, lambda call, x, _: moments[call].add(_table(x, call)))
-    for inputs in batches.in_pieces(_INPUTS_FOR_MOMENTS):
+    for inputs in batches.in_pieces(*_FOR_MOMENTS):
         run_on(twin, inputs)
     return moments
 
@@ -63,10 +64,17 @@ def match_to_real_inputs(
 
 
 @torch.no_grad()
-def explained_variance(
-    original: nn.Module, calls: list[Call], replacements: Mapping[Call, Matched], batches: StoredBatches
-) -> dict[Call, float]:
-    """The share of each old activation's variance that the new one reproduces, on the original's inputs."""
+def measure_match(
+    converted: nn.Module,
+    original: nn.Module,
+    calls: list[Call],
+    replacements: Mapping[Call, Matched],
+    batches: StoredBatches,
+) -> tuple[dict[Call, float], list[Closeness]]:
+    """The share of each old activation's variance that the new one reproduces, and each output's closeness.
+
+    The shares are on the original's inputs.
+    """
     errors = dict.fromkeys(replacements, 0.0)
     outputs = {call: Moments() for call in replacements}
 
@@ -74,10 +82,8 @@ def explained_variance(
         errors[call] += float(_table(replacements[call](x) - y, call).square().sum())
         outputs[call].add(_table(y, call))
 
-    twin = watched_copy(original, calls, replacements, compare)
-    for inputs in batches.in_pieces():
-        run_on(twin, inputs)
-    return {call: 1 - errors[call] / max(outputs[call].scatter(), 1e-12) for call in replacements}
+    close = closeness(converted, watched_copy(original, calls, replacements, compare), batches.in_pieces())
+    return {call: 1 - errors[call] / max(outputs[call].scatter(), 1e-12) for call in replacements}, close
 
 
 class _Histogram:
@@ -96,18 +102,19 @@ class _Histogram:
         inputs = _table(x, self._call)
         offsets = None
         if ours is not None and ours.shape == inputs.shape:
-            inputs, offsets = ours, (self._old(inputs) - self._old(ours.clone())).nan_to_num().T
+            inputs, offsets = ours, (self._old(inputs) - self._old(ours.clone())).nan_to_num()
         steps = ((inputs - self.mean) / self.std - POINTS[0]) / (POINTS[1] - POINTS[0])
-        bins = steps.nan_to_num_().round_().clamp_(0, len(POINTS) - 1).long().T
+        bins = steps.nan_to_num_().round_().clamp_(0, len(POINTS) - 1).long()
+        bins = bins.add_(len(POINTS) * torch.arange(bins.shape[1], device="cpu")).flatten()
 
         def add_to(sums: Tensor, weights: Tensor) -> None:
-            sums[0].scatter_add_(1, bins, weights)
+            sums[0].view(-1).scatter_add_(0, bins, weights.flatten())
             if offsets is not None:
-                sums[1].scatter_add_(1, bins, weights * offsets)
+                sums[1].view(-1).scatter_add_(0, bins, (weights * offsets).flatten())
 
-        add_to(self._counts, bins.new_ones((), dtype=torch.float32).expand(bins.shape))
+        add_to(self._counts, torch.ones_like(inputs))
         y.requires_grad_().register_hook(
-            lambda gradient: add_to(self._sensitivity, _table(gradient, self._call).nan_to_num().square().T)
+            lambda gradient: add_to(self._sensitivity, _table(gradient, self._call).nan_to_num().square())
         )
 
     def weights_and_targets(self) -> tuple[Tensor, Tensor]:
@@ -134,9 +141,9 @@ def _fill(
 
     twin = watched_copy(original, calls, watched, add)
     twin.requires_grad_(False)
-    enough = _INPUTS_FOR_FIRST_MATCH if converted is None else _INPUTS_FOR_SECOND_MATCH
+    enough = _FOR_FIRST_MATCH if converted is None else _FOR_SECOND_MATCH
     with torch.enable_grad():
-        for inputs in batches.in_pieces(enough):
+        for inputs in batches.in_pieces(*enough):
             if converted is not None:
                 ours = _site_inputs(converted, watched, inputs)
             # A random direction of the outputs tells, without labels, where an error would do harm. Each

@@ -25,7 +25,7 @@ _SLOPES = torch.logspace(-1.3, 0.3, 41, device="cpu")  # of f's argument, for ea
 _PHASES = torch.linspace(-5, 5, 126, device="cpu")  # f's argument at the mean
 # Without a cost on c, a nearly straight target gets a huge c on a flat stretch of f, with a d to cancel it.
 _RIDGE = 1e-4
-_CHANNELS_AT_ONCE = 128
+_CHANNELS_AT_ONCE = 64
 
 
 def normal_weights(spread: float = 1.0) -> Tensor:
@@ -37,8 +37,8 @@ class CurveGrid:
 
     def __init__(self, f: Callable[[Tensor], Tensor]) -> None:
         slopes, phases = torch.cartesian_prod(torch.cat([_SLOPES, -_SLOPES]), _PHASES).unbind(1)
-        curves = f(slopes[:, None] * POINTS + phases[:, None]).double()
-        if not (finite := curves.isfinite().all(1)).any():
+        curves = f(slopes[:, None] * POINTS + phases[:, None])
+        if not (finite := curves.square().isfinite().all(1)).any():
             raise InputError("the new activation can't be matched, because its values aren't finite.")
         self._slopes, self._phases, self._curves = slopes[finite], phases[finite], curves[finite].T
         self._squares = self._curves.square()
@@ -48,11 +48,12 @@ class CurveGrid:
 
         `weights` and `targets` have a row for each channel, and a column for each of `mean + std * POINTS`.
         """
-        weights = weights.double() / weights.sum(1, keepdim=True)
-        parts = (table.split(_CHANNELS_AT_ONCE) for table in (weights, targets.double()))
+        weights = weights / weights.sum(1, keepdim=True)
+        weights = weights.masked_fill(weights < 1e-20, 0)  # Products with these would be subnormal, and slow.
+        parts = (table.split(_CHANNELS_AT_ONCE) for table in (weights, targets))
         best, c, d = map(torch.cat, zip(*map(self._best_curves, *parts), strict=True))
         a = self._slopes[best] / std
-        return torch.stack([a, self._phases[best] - a * mean, c.float(), d.float()])
+        return torch.stack([a, self._phases[best] - a * mean, c, d])
 
     def _best_curves(self, weights: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each channel, the curve that explains most of its target, with c and d in closed form."""
