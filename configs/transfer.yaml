@@ -7,16 +7,16 @@ model:
   conv_activation: gcu
   match: true
   optimizer: adamw
-  lr: 3e-3
+  lr: 1e-2
   backbone_lr_scale: 0.01
-  freeze_epochs: 5
+  freeze_epochs: 2
   freeze_norm_statistics: true  # statistics from a few hundred images make worse features
   weight_decay: 0.01
   schedule: cosine
 data:
   dataset: folder
   image_size: 224
-  batch_size: 32
+  batch_size: 16
   augment: crop_flip
 trainer:
-  max_epochs: 10
+  max_epochs: 4

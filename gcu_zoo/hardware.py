@@ -14,7 +14,7 @@ import torch
 
 from gcu_zoo.compat.torch_internals import cpu_has_bf16
 
-_ADVICE = 'See "Older GPUs and drivers" in docs/install.md for a torch build that fits.'
+_ADVICE = 'See "Older GPUs and drivers" in docs/manual/cluster.md for a torch build that fits.'
 _keeps_freed_memory = False
 
 
@@ -77,8 +77,8 @@ def _set_allocator(keeps: bool) -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-    # Setting any of these stops glibc from raising its thresholds by itself. So those for ordinary use are the
-    # ones that it ends up with once it has freed a large tensor.
+    # Setting any of these stops glibc from raising its thresholds by itself. So those for ordinary use are
+    # the ones that it ends up with once it has freed a large tensor.
     libc.mallopt(mmap_threshold, 32 * 2**20)
     libc.mallopt(trim_threshold, -1 if keeps else 64 * 2**20)
     libc.mallopt(mmap_max, 0 if keeps else 65536)

@@ -1,4 +1,4 @@
-"""Run all that needs a GPU, in parts that are each stopped before ten minutes. See docs/gpu.md."""
+"""Run all that needs a GPU, in parts that are each stopped before ten minutes. See docs/contributing.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The figures in docs/data.md. Linux only.
+"""The figures in docs/results/speed.md. Linux only.
 
 python scripts/measure_data.py CIFAR10_FOLDER PHOTO.jpg
 python scripts/measure_data.py --large PHOTO.jpg

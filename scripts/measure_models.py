@@ -1,4 +1,4 @@
-"""Regenerate the measured tables of docs/norm-scale.md and docs/families.md, as Markdown.
+"""Regenerate the measured tables of docs/results/norm-scale.md, as Markdown.
 
     python scripts/measure_models.py families
     python scripts/measure_models.py factors

@@ -109,7 +109,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
     docs = parser.parse_args().docs
-    pages = {docs / name: (docs / name).read_text(encoding="utf-8") for name in ("paper.md", "why.md")}
+    pages = {
+        docs / name: (docs / name).read_text(encoding="utf-8")
+        for name in ("results/paper.md", "results/why.md")
+    }
     reports = page_reports(docs, "".join(pages.values()))
 
     def rebuilt(marked: re.Match[str]) -> str:

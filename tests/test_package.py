@@ -82,7 +82,7 @@ def test_an_export_documents_its_arguments_and_is_on_the_api_page(name):
         text
         and [p for p in parameters if p not in ("x", "inplace") and not re.search(rf"\b{p}: ", text)] == []
     )
-    assert f"`{name}" in (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert f"`{name}" in (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-# The recipe of the shipped vgg16_bn.relu_imagenette, the ReLU twin of vgg16_bn.gcu_imagenette.
+# The recipe of the shipped vgg16_bn.relu_imagenette, the ReLU counterpart of vgg16_bn.gcu_imagenette.
 seed_everything: 0
 model:
   arch: vgg16_bn

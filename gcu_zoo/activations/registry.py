@@ -35,7 +35,7 @@ def _rival(source: Source, *functions: Source, norm_scale: float = 1.0) -> _Entr
     return _Entry(source, functions, norm_scale, gives_way=True)
 
 
-# The factors are measured: see docs/norm-scale.md. None helps squ or asu, and dsu needs none.
+# The factors are measured: see docs/results/norm-scale.md. None helps squ or asu, and dsu needs none.
 _ACTIVATIONS = {
     "gcu": _Entry(GCU, (gcu,), 0.3),
     "cubic": _Entry(formulas.Cubic, (formulas.cubic,), 0.2),

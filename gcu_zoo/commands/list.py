@@ -6,7 +6,9 @@ from gcu_zoo.tables import text_table
 
 def run(argv: list[str]) -> None:
     parser = command_parser("list")
-    parser.add_argument("kind", type=str.lower, choices=["activations", "models", "weights", "configs"])
+    parser.add_argument(
+        "kind", type=str.lower, choices=["activations", "models", "weights", "configs"], help="what to list"
+    )
     kind = parser.parse_args(argv).kind
     if kind == "configs":
         titles = (

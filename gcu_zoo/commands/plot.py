@@ -36,7 +36,7 @@ def run(argv: list[str]) -> None:
     features.add_argument(
         "weights", nargs="+", metavar="WEIGHTS", help=f"1 to {MAX_MODELS} of: {WEIGHTS_HELP}"
     )
-    features.add_argument("--image", required=True, type=Path, metavar="FILE")
+    features.add_argument("--image", required=True, type=Path, metavar="FILE", help="the photo to show them")
     chosen = features.add_mutually_exclusive_group()
     chosen.add_argument(
         "--layers", type=int, default=3, metavar="N", help="N evenly spaced layers (default: 3)"

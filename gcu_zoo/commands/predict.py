@@ -22,7 +22,9 @@ def run(argv: list[str]) -> None:
     parser.add_argument("weights", metavar="WEIGHTS", help=WEIGHTS_HELP)
     parser.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
     parser.add_argument("--top_k", type=int, default=1, help="classes to give for each image (default: 1)")
-    parser.add_argument("--format", type=str.lower, choices=("table", "csv", "json"), default="table")
+    parser.add_argument(
+        "--format", type=str.lower, choices=("table", "csv", "json"), default="table", help="default: table"
+    )
     parser.add_argument("--batch_size", type=int, default=32, help="images at a time (default: 32)")
     args = parser.parse_intermixed_args(argv)
     if min(args.top_k, args.batch_size) < 1:

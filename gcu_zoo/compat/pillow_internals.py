@@ -41,12 +41,12 @@ def read_16_bit_colour(image: Any) -> np.ndarray:
 
 
 def _decoded_as(image: Any, raw_mode: str) -> np.ndarray:
-    twin: Any = Image.open(image.fp, formats=[image.format])
-    twin.seek(image.tell())
-    for index, tile in enumerate(twin.tile):
+    second: Any = Image.open(image.fp, formats=[image.format])
+    second.seek(image.tell())
+    for index, tile in enumerate(second.tile):
         fields = (*tile[:3], raw_mode if isinstance(tile[3], str) else (raw_mode, *tile[3][1:]))
-        twin.tile[index] = fields if type(tile) is tuple else type(tile)(*fields)
-    return np.asarray(twin)
+        second.tile[index] = fields if type(tile) is tuple else type(tile)(*fields)
+    return np.asarray(second)
 
 
 def _arguments(tile: Any) -> tuple[Any, ...]:

@@ -45,7 +45,7 @@ def refit(converted: nn.Module, original: nn.Module, batches: Iterable[Any]) -> 
 
 
 class _NothingLeft(BaseException):
-    """Ends a pass behind the last layer to refit. A language model's tied head would take as long as the rest."""
+    """Ends a pass behind the last layer to refit, as a language model's tied head takes half its time."""
 
 
 @dataclass

@@ -24,7 +24,7 @@ from gcu_zoo.replace.matching import (
 from gcu_zoo.replace.trace import Call
 
 # A pass reads so many inputs, or so many full batches. A large input gives each channel many values.
-_FOR_MOMENTS, _FOR_FIRST_MATCH, _FOR_SECOND_MATCH = (64, 0.5), (192, 1), (512, 3)
+_FOR_MOMENTS, _FOR_FIRST_MATCH, _FOR_SECOND_MATCH = (64, 0.5), (192, 0.5), (512, 4)
 _VALUES_AT_ONCE = 2**17  # A site with more than this in one pass is sampled.
 _LEAST_SPREAD = 0.05  # as a share of the site's typical one. A dead channel would get a huge a.
 _SENSITIVITY_SHARE = 0.75  # of a point's weight. The rest is how often the input lies there.
@@ -36,9 +36,9 @@ def input_moments(
     original: nn.Module, calls: list[Call], sites: Mapping[Call, Matched], batches: StoredBatches
 ) -> dict[Call, Moments]:
     moments = {call: Moments() for call in sites}
-    twin = watched_copy(original, calls, sites, lambda call, x, _: moments[call].add(_table(x, call)))
+    replica = watched_copy(original, calls, sites, lambda call, x, _: moments[call].add(_table(x, call)))
     for inputs in batches.in_pieces(*_FOR_MOMENTS):
-        run_on(twin, inputs)
+        run_on(replica, inputs)
     return moments
 
 
@@ -139,8 +139,8 @@ def _fill(
     def add(call: Call, x: Tensor, y: Tensor) -> None:
         histograms[call].add(x, y, ours[call].pop(0) if ours.get(call) else None)
 
-    twin = watched_copy(original, calls, watched, add)
-    twin.requires_grad_(False)
+    replica = watched_copy(original, calls, watched, add)
+    replica.requires_grad_(False)
     enough = _FOR_FIRST_MATCH if converted is None else _FOR_SECOND_MATCH
     with torch.enable_grad():
         for inputs in batches.in_pieces(*enough):
@@ -148,7 +148,7 @@ def _fill(
                 ours = _site_inputs(converted, watched, inputs)
             # A random direction of the outputs tells, without labels, where an error would do harm. Each
             # output is scaled to its own spread, as its error will be.
-            if outputs := [output for output in run_on(twin, inputs) if output.requires_grad]:
+            if outputs := [output for output in run_on(replica, inputs) if output.requires_grad]:
                 spreads = [float(x.detach().std(correction=0)) if len(outputs) > 1 else 1 for x in outputs]
                 directions = [torch.randn_like(x) / (s or 1) for x, s in zip(outputs, spreads, strict=True)]
                 torch.autograd.backward(outputs, directions)

@@ -163,8 +163,8 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
         return {"train": root}
     splits: dict[str, Path] = {}
     for folder in named:
-        if (twin := splits.setdefault(str(split_named(folder.name)), folder)) != folder:
-            raise InputError(f"{twin} and {folder} name the same split. Rename or move one.")
+        if (other := splits.setdefault(str(split_named(folder.name)), folder)) != folder:
+            raise InputError(f"{other} and {folder} name the same split. Rename or move one.")
         if not subfolders(folder) and (splits.get("train") == folder or not has_images(folder)):
             raise InputError(f"{folder} has no class folders: {_LAYOUTS}.")
     if others and not ("train" in splits and len(splits) > 1):

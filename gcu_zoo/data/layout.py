@@ -222,8 +222,8 @@ def _check_classes(entries: list[Entry]) -> None:
     first: dict[str, Entry] = {}
     for entry in entries:
         plain = re.sub(r"[ _]|\.0?$", "", unicodedata.normalize("NFKC", entry.label).casefold())
-        if (twin := first.setdefault(plain, entry).label) != entry.label:
-            raise InputError(f"{entry.where}: {entry.label!r} is {twin!r} spelt another way. {advice}")
+        if (other := first.setdefault(plain, entry).label) != entry.label:
+            raise InputError(f"{entry.where}: {entry.label!r} is {other!r} spelt another way. {advice}")
     where = {entry.label: entry.where for entry in first.values()}
     items = {label: {item.strip(" []'\"") for item in _LIST_SEPARATOR.split(label)} for label in where}
     words = {label: set(re.findall(r"[^\s/+&]+", label)) - {"and"} for label in where}

@@ -106,7 +106,7 @@ def pretrained_config(arch: str) -> Any:
 
 
 def at_native_size(model: nn.Module) -> nn.Module:
-    """For a model that was built for smaller images than its own, a twin built for those. Else the model."""
+    """For a model that was built for smaller images than its own, a replica built for those. Else itself."""
     if not hasattr(model, _RESIZED_FROM):
         return model
     import timm

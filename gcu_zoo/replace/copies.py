@@ -37,18 +37,18 @@ def light_copy(
     copies: dict[int, Any] = {}
 
     def copy_module(module: nn.Module, remember: bool = True) -> nn.Module:
-        twin = object.__new__(type(module))
+        replica = object.__new__(type(module))
         if remember:
-            copies[id(module)] = twin
+            copies[id(module)] = replica
         children = {
             name: copy_module(child, remember=False) if child is not None and unshare(child) else copy(child)
             for name, child in child_table(module).items()
         }
         state = copy(own_attributes(module))
-        vars(twin).update(state)
-        set_child_table(twin, children)
-        vars(twin).update({name: children[name] for name in state.keys() & children.keys()})
-        return twin
+        vars(replica).update(state)
+        set_child_table(replica, children)
+        vars(replica).update({name: children[name] for name in state.keys() & children.keys()})
+        return replica
 
     def copy(value: Any) -> Any:
         if id(value) in copies:
@@ -56,10 +56,10 @@ def light_copy(
         if isinstance(value, nn.Module):
             return copy_module(value)
         if isinstance(value, Tensor):
-            twin = convert(value.detach())
+            replica = convert(value.detach())
             if isinstance(value, nn.Parameter):
-                twin = nn.Parameter(twin, value.requires_grad)
-            return copies.setdefault(id(value), twin)
+                replica = nn.Parameter(replica, value.requires_grad)
+            return copies.setdefault(id(value), replica)
         if isinstance(value, MethodType):
             return MethodType(value.__func__, copy(value.__self__))
         if type(value) is partial:

@@ -62,25 +62,25 @@ def _plan(
     model: nn.Module, inputs: Any, scale: float, first_scale: float
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The factor and the target of each hidden layer, from one pass in which each output is rescaled."""
-    twin = light_copy(model, torch.clone).requires_grad_()
+    replica = light_copy(model, torch.clone).requires_grad_()
     factors: dict[str, float] = {}
     targets: dict[str, float] = {}
     fed: list[Tensor] = []
 
     def rescale(name: str, output: Tensor) -> Tensor:
-        if name not in factors and any(map(torch.any, _weights(twin.get_submodule(name)))):
+        if name not in factors and any(map(torch.any, _weights(replica.get_submodule(name)))):
             # A normalisation layer sets the size of what the layer before it gave, so the two count as one.
-            is_first = sum(not is_norm(twin.get_submodule(other)) for other in (*factors, name)) <= 1
+            is_first = sum(not is_norm(replica.get_submodule(other)) for other in (*factors, name)) <= 1
             targets[name], size = first_scale if is_first else scale, _rms(output)
             factors[name] = targets[name] / size if 0 < size < math.inf else 1.0  # `_check` refuses that.
         return output * factors.get(name, 1.0)
 
-    for layer in _layers(twin).values():
+    for layer in _layers(replica).values():
         if not is_norm(layer):
             layer.register_forward_pre_hook(lambda _, given: fed.extend(tensors_in(given)))
-    _run(twin, inputs, rescale)
+    _run(replica, inputs, rescale)
     sources = set(_parameters_behind(fed))
-    hidden = [name for name in factors if sources.intersection(_weights(twin.get_submodule(name)))]
+    hidden = [name for name in factors if sources.intersection(_weights(replica.get_submodule(name)))]
     if not hidden:
         raise InputError(
             f"{type(model).__name__} can't be calibrated: no layer of it feeds another. Each must be a module"
@@ -89,7 +89,7 @@ def _plan(
     return {name: factors[name] for name in hidden}, {name: targets[name] for name in hidden}
 
 
-def _check(twin: nn.Module, inputs: Any, targets: dict[str, float]) -> None:
+def _check(replica: nn.Module, inputs: Any, targets: dict[str, float]) -> None:
     def measure(name: str, output: Tensor) -> Tensor:
         if name in targets and not abs((size := _rms(output)) / targets[name] - 1) <= _TOLERANCE:
             raise InputError(
@@ -99,10 +99,10 @@ def _check(twin: nn.Module, inputs: Any, targets: dict[str, float]) -> None:
             )
         return output
 
-    _run(twin, inputs, measure)
+    _run(replica, inputs, measure)
 
 
-def _run(twin: nn.Module, inputs: Any, on_output: Callable[[str, Tensor], Tensor]) -> None:
+def _run(replica: nn.Module, inputs: Any, on_output: Callable[[str, Tensor], Tensor]) -> None:
     """One pass without dropout, in which batch norm uses the batch's statistics, as it will in training."""
 
     def after(name: str, layer: nn.Module, given: Any, output: Any) -> Tensor:
@@ -113,22 +113,24 @@ def _run(twin: nn.Module, inputs: Any, on_output: Callable[[str, Tensor], Tensor
     def before(name: str, child: nn.Module, given: tuple[Tensor]) -> Tensor:
         return on_output(name, given[0])
 
-    for name, layer in _layers(twin).items():
+    for name, layer in _layers(replica).items():
         if is_norm(layer) and (child := next(layer.children(), None)) is not None:
             child.register_forward_pre_hook(partial(before, name))  # timm's norms hold their activation.
         else:
             layer.register_forward_hook(partial(after, name))
-    for module in twin.modules():
+    for module in replica.modules():
         module.training = isinstance(module, BatchNorm)
-    device = placement(twin)[0]
+    device = placement(replica)[0]
     with torch.inference_mode(False), torch.enable_grad(), private_randomness(device):
-        args, kwargs = map_tensors(lambda x: x.to(device, copy=True), as_arguments(twin, inputs))
+        args, kwargs = map_tensors(lambda x: x.to(device, copy=True), as_arguments(replica, inputs))
         try:
-            twin(*args, **kwargs)
+            replica(*args, **kwargs)
         except InputError:
             raise
         except (RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"{type(twin).__name__} can't run on these example_inputs: {error}") from error
+            raise InputError(
+                f"{type(replica).__name__} can't run on these example_inputs: {error}"
+            ) from error
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:

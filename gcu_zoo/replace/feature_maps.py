@@ -35,9 +35,9 @@ def capture_feature_maps(model: nn.Module, images: Tensor, layers: Sites = 3) ->
     def keep(call: Call, x: Tensor, output: Tensor) -> None:
         maps.setdefault(call.name, _as_maps(output.to("cpu", torch.float32, copy=True)))
 
-    twin = watched_copy(model, calls, [sites[at] for at in chosen], keep).eval()
+    replica = watched_copy(model, calls, [sites[at] for at in chosen], keep).eval()
     with torch.no_grad(), private_randomness(placement(model)[0]):
-        twin(images.clone())
+        replica(images.clone())
     return maps
 
 

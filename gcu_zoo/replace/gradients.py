@@ -28,9 +28,9 @@ def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor | None = 
     """
     device, dtype = placement(model)
     with torch.inference_mode(False), torch.enable_grad(), private_randomness(device):
-        twin = light_copy(model, torch.clone).train()
+        replica = light_copy(model, torch.clone).train()
         try:
-            logits = tree_leaves(twin(images.to(device, dtype, copy=True)))[0]
+            logits = tree_leaves(replica(images.to(device, dtype, copy=True)))[0]
         except ValueError as error:  # batch norm's, for one value per channel
             raise InputError(
                 f"the model can't train on a batch of shape {tuple(images.shape)}: {error}"
@@ -42,7 +42,7 @@ def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor | None = 
         if loss.requires_grad:
             loss.backward()
     norms, rms = [], {}
-    for name, parameter in twin.named_parameters():
+    for name, parameter in replica.named_parameters():
         if parameter.grad is not None:
             # In double precision, because the squares of exploding gradients overflow.
             norms.append(torch.linalg.vector_norm(parameter.grad.cpu(), dtype=torch.float64).item())

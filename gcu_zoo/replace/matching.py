@@ -75,13 +75,13 @@ def matched(activation: nn.Module, call: Call) -> Matched:
 
 def site_function(activation: nn.Module, call: Call) -> Callable[[Tensor], Tensor]:
     """An activation as a function of a (values, channels) table, on the CPU in fp32."""
-    twin = light_copy(activation, lambda tensor: tensor.to("cpu", copy=True)).float().eval()
+    replica = light_copy(activation, lambda tensor: tensor.to("cpu", copy=True)).float().eval()
 
     @torch.no_grad()
     def function(table: Tensor) -> Tensor:
         shape = [1] * max(call.rank, 2)
         shape[0], shape[call.axis] = table.shape
-        return twin(table.reshape(shape).clone()).reshape(table.shape)
+        return replica(table.reshape(shape).clone()).reshape(table.shape)
 
     return function
 
@@ -153,12 +153,12 @@ def _measure_inputs(
     size = native_size(model)
     shapes = [(8, 3, min(size, 64), min(size, 64)), (2, 3, size, size), (8, 3, 32, 32)]
     with torch.no_grad(), private_randomness(device):
-        twin = watched_copy(light_copy(model, torch.clone), calls, watched, note).train()
+        replica = watched_copy(light_copy(model, torch.clone), calls, watched, note).train()
         noise = (torch.randn(shape, device="cpu").to(dtype) for shape in shapes)
         for inputs in noise if example_inputs is None else [example_inputs]:
             with suppress(Exception):  # the model may take another size
                 args, kwargs = as_arguments(model, map_tensors(lambda x: x.to(device, copy=True), inputs))
-                twin(*args, **kwargs)
+                replica(*args, **kwargs)
                 break
     return moments
 
@@ -170,10 +170,10 @@ def watched_copy(
     watch: Callable[[Call, Tensor, Tensor], None],
 ) -> nn.Module:
     """A model that shares this one's tensors, and shows `watch` the input and output of the watched sites."""
-    twin = light_copy(model, lambda tensor: tensor)
-    watchers = {call: _Watcher(unwrapped(call.activation(twin)), partial(watch, call)) for call in watched}
-    install(twin, calls, watchers, apart=True)
-    return twin
+    replica = light_copy(model, lambda tensor: tensor)
+    watchers = {call: _Watcher(unwrapped(call.activation(replica)), partial(watch, call)) for call in watched}
+    install(replica, calls, watchers, apart=True)
+    return replica
 
 
 @contextmanager

@@ -81,22 +81,22 @@ def measured_factors(
     if not targets or not (found := _noise_and_gradient(model, example_inputs)) or not found[1] > 0:
         return {}
     noise, untouched = found
-    twin = light_copy(model, torch.clone)
+    replica = light_copy(model, torch.clone)
     sites = {call: light_copy(new, torch.clone) for call, new in replacements.items()}
     with isolated(model):
-        install(twin, calls, sites, apart=True)
-        scale_norms(twin)
+        install(replica, calls, sites, apart=True)
+        scale_norms(replica)
         try:
-            before = initial_gradients(twin, noise).norm
+            before = initial_gradients(replica, noise).norm
         except (RuntimeError, InputError):  # If it can't train as it is, its first step will say so.
             return {}
         if before <= _TRIGGER * untouched:
             return {}
-        factors = _hold_inputs(twin, {call: sites[call] for call in targets}, targets, noise, trained)
+        factors = _hold_inputs(replica, {call: sites[call] for call in targets}, targets, noise, trained)
         if not trained and is_trained(nn.ModuleList(map(model.get_submodule, factors))):
             return {}  # It is a trained backbone, under a head whose fresh normalisation layers hid that.
-        scale_layers(twin, factors)
-        after = initial_gradients(twin, noise).norm
+        scale_layers(replica, factors)
+        after = initial_gradients(replica, noise).norm
     if not math.isfinite(after) or before <= after:
         return {}
     warnings.warn(
@@ -136,7 +136,7 @@ def _noise_and_gradient(model: nn.Module, example_inputs: Any) -> tuple[Tensor, 
 
 
 def _hold_inputs(
-    twin: nn.Module,
+    replica: nn.Module,
     sites: Mapping[Call, nn.Module],
     targets: Mapping[Call, float],
     noise: Tensor,
@@ -152,8 +152,8 @@ def _hold_inputs(
             factors.setdefault(feeder, targets[call] / rms)
         return x * (targets[call] / rms)
 
-    device, dtype = placement(twin)
+    device, dtype = placement(replica)
     # `forward` may take a derivative.
     with torch.enable_grad(), private_randomness(device), watching_inputs(sites, hold):
-        light_copy(twin, torch.clone).train()(noise.to(device, dtype, copy=True))
+        light_copy(replica, torch.clone).train()(noise.to(device, dtype, copy=True))
     return factors

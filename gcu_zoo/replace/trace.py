@@ -166,14 +166,14 @@ def _record(
         # The model's mode is set, and put back, because a closure in the copy can reach the model's layers.
         for module in model.modules():
             module.training = False
-        twin = light_copy(model, copied, _needs_copy_per_place)
-        for module in list(twin.modules()):
+        replica = light_copy(model, copied, _needs_copy_per_place)
+        for module in list(replica.modules()):
             for name, value in list(vars(module).items()):
                 if inspect.isroutine(value) and function_name(value) in recognise.FUNCTIONS:
                     setattr(module, name, Function(value))
         args, kwargs = as_arguments(model, map_tensors(copied, inputs))
-        recorder = Recorder(twin, model, _batch_size(model, inputs))
-        output = recorder.run(twin, args, kwargs)
+        recorder = Recorder(replica, model, _batch_size(model, inputs))
+        output = recorder.run(replica, args, kwargs)
     # After `x.view(-1, features)` a wrong image size still runs, as a larger batch.
     if guessed and isinstance(output, Tensor) and output.ndim == 2 and len(output) != len(inputs):
         raise ValueError(f"{len(inputs)} images gave {len(output)} rows of output")

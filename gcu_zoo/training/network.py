@@ -65,14 +65,14 @@ def fastest_memory_format(
     network: nn.Module, num_classes: int, image_size: int | None
 ) -> torch.memory_format:
     """Channels-last, unless the network can't run in it, as when it flattens with `view`."""
-    twin = light_copy(network, lambda tensor: tensor).eval()
+    replica = light_copy(network, lambda tensor: tensor).eval()
     side = image_size or native_size(network)
     for memory_format in torch.channels_last, torch.contiguous_format:
-        twin.to(memory_format=memory_format)
+        replica.to(memory_format=memory_format)
         try:
             # A single image has the strides of both formats, so it would pass in either.
             with torch.no_grad(), torch.random.fork_rng([]):
-                logits = twin(torch.zeros(2, 3, side, side).contiguous(memory_format=memory_format))
+                logits = replica(torch.zeros(2, 3, side, side).contiguous(memory_format=memory_format))
         except RuntimeError:
             continue
         if (shape := getattr(logits, "shape", type(logits).__name__)) != (2, num_classes):

@@ -39,14 +39,17 @@ def test_a_sweep_goes_on_from_kept_results(cli, tmp_path):
 def test_the_papers_page_is_what_the_kept_results_give(tmp_path):
     plots = shutil.ignore_patterns("table*.png", "widths*.png", "best_rates*.png")
     docs = shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=plots)
-    pages = {docs / name: (docs / name).read_text(encoding="utf-8") for name in ("paper.md", "why.md")}
+    pages = {
+        docs / name: (docs / name).read_text(encoding="utf-8")
+        for name in ("results/paper.md", "results/why.md")
+    }
     for file, page in pages.items():
         emptied, tables = re.subn(r"-->\n\n([|-] .*\n)+", "-->\n", page)
         assert tables >= len(PAPER_TABLES)
         file.write_text(emptied, encoding="utf-8")
     script("update_paper_page.py", "--docs", docs)
     assert {file: file.read_text(encoding="utf-8") for file in pages} == pages
-    for image in re.findall(r"\((images/.*?)\)", "".join(pages.values())):
+    for image in re.findall(r"\(\.\./(images/.*?)\)", "".join(pages.values())):
         assert (docs / image).exists() and (ROOT / "docs" / image).exists()
 
 

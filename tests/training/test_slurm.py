@@ -1,4 +1,4 @@
-"""The job scripts of docs/distributed.md on a real SLURM, shrunk to two CPU tasks on one node.
+"""The job scripts of docs/manual/cluster.md on a real SLURM, shrunk to two CPU tasks on one node.
 
 As root, after `apt-get install slurm-wlm munge`: GCU_ZOO_TEST_SLURM=1 pytest tests/training/test_slurm.py
 """
@@ -40,7 +40,7 @@ SHRUNK = {
 
 
 def job_script(heading):
-    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/manual/cluster.md").read_text()
     script = re.search(rf"## SLURM: {heading}\n.*?```sh\n(.*?)```", page, re.DOTALL)[1]
     for large, small in SHRUNK.items():
         script = re.sub(large, small, script)

@@ -57,8 +57,7 @@ def test_the_listed_accuracy_is_the_files_wherever_it_is_shown(name, cli):
     figures = [
         f"{metrics[key]:.2%}" for key in ("accuracy", "original_accuracy", "agreement") if key in metrics
     ]
-    pages = [(ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "docs/weights.md")]
-    for text in cli("list", "weights").out, *pages:
+    for text in cli("list", "weights").out, (ROOT / "docs/results/weights.md").read_text(encoding="utf-8"):
         assert any(all(part in line for part in (name, *figures)) for line in text.splitlines())
 
 

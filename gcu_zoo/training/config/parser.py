@@ -27,7 +27,7 @@ DIAGNOSTICS: dict[str, type] = {
 }
 SECTIONS: dict[str, type] = {"model": Classifier, "data": ImageData, "trainer": Trainer, **DIAGNOSTICS}
 FROM_DATA = {"num_classes", "image_size", "classes"}  # Classifier's arguments that are no config keys
-_TOP_LEVEL: dict[str, tuple[Any, Any, str]] = {
+TOP_LEVEL: dict[str, tuple[Any, Any, str]] = {
     "seed_everything": (
         bool | int,
         0,
@@ -60,7 +60,7 @@ def config_parser(command: str) -> LightningArgumentParser:
     parser.add_argument(
         "-c", "--config", action=ActionConfigFile, help="A file, or a name from `gcu-zoo list configs`."
     )
-    for key, (kind, default, meaning) in _TOP_LEVEL.items():
+    for key, (kind, default, meaning) in TOP_LEVEL.items():
         parser.add_argument(f"--{key}", type=kind, default=default, help=meaning)
     for section in SECTIONS:
         add_section(parser, section)
