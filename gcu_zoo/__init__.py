@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 try:
     __version__ = version("gcu-zoo")
-except PackageNotFoundError:  # torch.hub imports a checkout without installing it
+except PackageNotFoundError:  # torch.hub imports a checkout without installing it.
     __version__ = "0+unknown"
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
-_RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # in seconds
+_RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 3)  # These are in seconds.
 
 
 @contextmanager

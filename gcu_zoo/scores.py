@@ -54,7 +54,7 @@ class ScoreCounter(Metric):
         self.add_state("loss_sum", torch.zeros(()), "sum")
         cells = num_classes**2 if self.has_confusion else 1
         for name, size in ("seen", num_classes), ("correct", num_classes), ("top5", 1), ("confusion", cells):
-            self.add_state(name, torch.zeros(size, dtype=torch.int32), "sum")  # MPS can't add int64 by index
+            self.add_state(name, torch.zeros(size, dtype=torch.int32), "sum")  # MPS can't add int64 by index.
 
     def update(self, logits: Tensor, labels: Tensor, loss_sum: Tensor | None = None) -> None:
         """`loss_sum` is the batch's summed loss, where that isn't plain cross-entropy."""
@@ -63,7 +63,7 @@ class ScoreCounter(Metric):
         counted = (labels != IGNORED_LABEL).int()
         classes = labels.clamp(min=0)
         predicted = logits.argmax(1)
-        self.loss_sum = self.loss_sum.float() + loss_sum  # bf16-true has cast the state
+        self.loss_sum = self.loss_sum.float() + loss_sum  # bf16-true has cast the state.
         self.seen.index_add_(0, classes, counted)
         self.correct.index_add_(0, classes, (predicted == labels).int())
         if self.num_classes > 5:
@@ -84,7 +84,8 @@ class ScoreCounter(Metric):
             loss=float(total["loss_sum"]) / samples,
             accuracy=float(correct.sum()) / samples,
             top5_accuracy=int(total["top5"]) / samples if self.num_classes > 5 else None,
-            balanced_accuracy=float((correct / seen).nanmean()),  # over the classes that the split has
+            # The mean is over the classes that the split has.
+            balanced_accuracy=float((correct / seen).nanmean()),
             chance_accuracy=float(seen.max()) / samples,
             samples=samples,
             confusion=total["confusion"].view(self.num_classes, -1) if self.has_confusion else None,

@@ -68,7 +68,8 @@ def is_own(namespace: Mapping[str, Any]) -> bool:
         iter(getattr(spec, "submodule_search_locations", None) or ()), None
     )
     if file is None:
-        return top not in sys.modules and top not in sys.stdlib_module_names  # such as code given to exec
+        # Code that was given to exec has no file.
+        return top not in sys.modules and top not in sys.stdlib_module_names
     is_python = file.startswith(_STANDARD_LIBRARY) or file in ("built-in", "frozen")
     return not (is_python or "site-packages" in file or "dist-packages" in file)
 
@@ -158,7 +159,7 @@ def _run_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError("not a Python file")
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
+    sys.path.append(str(path.parent))  # The file may import its neighbours.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

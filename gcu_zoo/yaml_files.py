@@ -12,7 +12,7 @@ from gcu_zoo.errors import InputError
 
 # The bound holds with every alias written out, since a few nested ones can stand for billions.
 MAX_SIZE = 1_000_000
-_SIZE_OF_A_VALUE = 10  # beside its text, because many tiny values take long to read
+_SIZE_OF_A_VALUE = 10  # This is added to each value's text, because many tiny values take long to read.
 MAX_DEPTH = 32  # The libraries that get a config recurse through it.
 _TAG = "tag:yaml.org,2002:"
 
@@ -52,7 +52,7 @@ class _Loader(yaml.SafeLoader):
             _refuse_if(not isinstance(key, yaml.ScalarNode), "a key is a list or a mapping", key.start_mark)
             _refuse_if(key.value in seen, f"{key.value!r} is set twice", key.start_mark)
             seen.add(key.value)
-            if key.tag in (f"{_TAG}bool", f"{_TAG}null"):  # a class may be named `yes` or `None`
+            if key.tag in (f"{_TAG}bool", f"{_TAG}null"):  # A class may be named `yes` or `None`.
                 key.tag = f"{_TAG}str"
         return node
 
@@ -63,7 +63,7 @@ def _refuse_if(condition: bool, problem: str, mark: Any) -> None:
 
 
 _DIGITS = r"\d+(_\d+)*"
-_Loader.add_implicit_resolver(f"{_TAG}null", re.compile(r"None$"), ["N"])  # how a W&B agent passes null
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile(r"None$"), ["N"])  # A W&B agent passes null so.
 _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(rf"[-+]?{_DIGITS}$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
     f"{_TAG}float", re.compile(rf"[-+]?({_DIGITS}\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")

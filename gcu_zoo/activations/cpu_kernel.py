@@ -30,11 +30,8 @@ _TUNED = 4  # The kind that stands for the loops of _gcu_loops.h.
 
 
 class CpuKernel:
-    dtypes: tuple[torch.dtype, ...] = (
-        torch.float32,
-        torch.bfloat16,
-        torch.float64,
-    )  # in the order of C's enum
+    # These are in the order of the C code's enum.
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float64)
 
     def __init__(self, instruction_set: str | None = None) -> None:
         """By default it uses the instruction set that torch uses, and so obeys ATEN_CPU_CAPABILITY."""

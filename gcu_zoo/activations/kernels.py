@@ -99,7 +99,7 @@ def run_kernel(
     axis: int = -1,
 ) -> Tensor:
     """`constants` has a single column, or one for each channel of x along `axis`."""
-    out = torch.empty_like(x)  # dense, and with the strides of x if that is dense too
+    out = torch.empty_like(x)  # It is dense, and has the strides of x if that is dense too.
     run = out.numel() if constants is None or constants.shape[1] == 1 else out.stride(axis)
     grad = None if grad is None else _laid_out_as(grad, out)
     kernel(curve, _laid_out_as(x, out), grad, out, constants, run)

@@ -17,17 +17,17 @@ from gcu_zoo.activations.sources import Source, build, check_source, source_name
 from gcu_zoo.errors import InputError, unknown_name
 
 NATIVE = "native"
-Choice = str | Source | None  # a name, a class, a factory or a plain function; None is `native`
+Choice = str | Source | None  # A choice is a name, a class, a factory or a plain function. None is `native`.
 S = TypeVar("S", bound=Source)
 
 
 @dataclass(frozen=True)
 class _Entry:
     source: Source
-    functions: tuple[Source, ...] = ()  # those that compute the same
+    functions: tuple[Source, ...] = ()  # These compute the same as the source.
     norm_scale: float = 1.0
     is_built_in: bool = True
-    gives_way: bool = False  # to a user who registers its name or its class
+    gives_way: bool = False  # If true, a user may register its name or its class anew.
 
 
 def _rival(source: Source, *functions: Source, norm_scale: float = 1.0) -> _Entry:
@@ -59,7 +59,7 @@ _ACTIVATIONS = {
     # These three learn, and their functions don't.
     "prelu": _rival(nn.PReLU),
     "snake": _rival(rivals.Snake),
-    "learnable_gcu": _rival(rivals.LearnableGCU, norm_scale=0.3),  # it starts as GCU
+    "learnable_gcu": _rival(rivals.LearnableGCU, norm_scale=0.3),  # It starts as GCU.
 }
 _ALIASES = {"silu": "swish", "none": NATIVE}
 

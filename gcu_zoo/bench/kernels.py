@@ -44,7 +44,7 @@ def measure_activation(quick: bool) -> Measurement:
         try:
             _both_passes(compiled := torch.compile(formula), x)()
             functions["compiled"] = compiled
-        except RuntimeError as error:  # it needs a C++ compiler
+        except RuntimeError as error:  # It needs a C++ compiler.
             result.skipped.append(f"the compiled formula: {str(error).splitlines()[0]}")
     work = {name: _both_passes(function, x) for name, function in functions.items()}
     work[f"{MATCHED}, contiguous"] = _both_passes(functions[MATCHED], x.contiguous())

@@ -60,7 +60,7 @@ def run(argv: list[str]) -> None:
 
 def _rows(predictions: list["Prediction"]) -> Iterator[tuple[str, int, str, float]]:
     for prediction in predictions:
-        path = prediction.path.encode(errors="backslashreplace").decode()  # a name that is not UTF-8
+        path = prediction.path.encode(errors="backslashreplace").decode()  # A file's name need not be UTF-8.
         for rank, (name, probability) in enumerate(prediction.top, 1):
             yield path, rank, name, round(probability, 6)
 

@@ -39,7 +39,7 @@ class Batches:
         self, root: Path, record: ComparisonRecord, activations: Mapping[str, Any], needed: Sequence[str]
     ) -> None:
         self.root, self.record, self.activations, self.needed = root, record, activations, needed
-        self._news = ""  # why earlier trials are left out, to be said once
+        self._news = ""  # This says why earlier trials are left out, and is printed once.
         self._checks_reading = True
 
     @contextmanager

@@ -27,7 +27,7 @@ from gcu_zoo.runs.stored import Run
 MAX_TRIALS = 100_000
 
 Point = Mapping[str, Any]
-Cell = tuple[str, Point]  # an activation's label, at one point
+Cell = tuple[str, Point]  # A cell is an activation's label, at one point of the grid.
 
 
 def label_of(activation: Any) -> str:

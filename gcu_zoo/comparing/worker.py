@@ -29,7 +29,7 @@ _REGISTRIES = {
     "gcu_zoo.models.registry": ("_MODELS", "registered_factory"),
     "gcu_zoo.data.registry": ("_FACTORIES", "dataset_factory"),
 }
-_broken_in: set[Path] = set()  # the markers of the calls in which a trial broke CUDA in this process
+_broken_in: set[Path] = set()  # It has the marker of each call in which a trial broke CUDA in this process.
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Returned:
     folder: Path
     files: dict[str, bytes] | None = None
     note: str = ""
-    lost_to: BaseException | None = None  # what became of its worker, if that died
-    has_run: bool = True  # False where an earlier trial had broken CUDA in its process
+    lost_to: BaseException | None = None  # If its worker died, this is the error.
+    has_run: bool = True  # It is False where an earlier trial had broken CUDA in its process.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Worker:
     registered: dict[str, dict[str, Any]]
     environment: dict[str, str]
     torch_settings: list[Any]
-    caller: int  # the id of the caller's process
+    caller: int  # This is the id of the caller's process.
     is_on_a_cluster: bool
 
     def __call__(self, planned: PlannedTrial) -> Returned:

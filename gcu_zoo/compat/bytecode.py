@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 ATTRIBUTE, ITEM = ".", "[]"
-Use = tuple[str, str] | None  # an attribute or an item, by its name, or None for any other use
+Use = tuple[str, str] | None  # A use is an attribute or an item, with its name. None is any other use.
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

@@ -33,7 +33,7 @@ def read_16_bit_colour(image: Any) -> np.ndarray:
     """uint16 (height, width, 3), of an image that `has_16_bit_colour`. It leaves the image unloaded."""
     raw_mode = _arguments(image.tile[0])[0]
     high = _decoded_as(image, raw_mode)[..., :3]
-    if raw_mode.startswith("LA"):  # its four bytes begin with the two of the grey
+    if raw_mode.startswith("LA"):  # Its four bytes begin with the two of the grey.
         low = _decoded_as(image, "RGBA")[..., 1:2]
     else:
         low = _decoded_as(image, raw_mode[:-1] + _OPPOSITE_ORDER[raw_mode[-1]])[..., :3]

@@ -13,7 +13,8 @@ __all__ = ["tree_leaves", "tree_map_only"]
 Convolution = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _CHILDREN = "_modules"
-CHILD_ACCESSORS = {"children", "named_children", _CHILDREN}  # the names by which code loops over children
+# Code loops over a module's children by these names.
+CHILD_ACCESSORS = {"children", "named_children", _CHILDREN}
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_OPTIONS = (
     "_forward_pre_hooks_with_kwargs",

@@ -22,7 +22,7 @@ from gcu_zoo.convert.running import (
 )
 from gcu_zoo.errors import InputError
 
-Reading = Callable[[Any], Any]  # from a batch to the model's inputs
+Reading = Callable[[Any], Any]  # A reading turns a batch into the model's inputs.
 
 _LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
 _ROWS_AT_ONCE = 4096

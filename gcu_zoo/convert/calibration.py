@@ -45,7 +45,8 @@ class _Form:
         self.is_cut, self.room, self.rows = is_cut, room_for(inputs), 1 if is_cut else count_of(inputs)
         self._blank = with_tensors(inputs, (torch.empty_like(x, device="meta") for x in tensors))
         self._shapes = [(-1, *x.shape[1:]) if is_cut else x.shape for x in tensors]
-        self.joins = (*self._shapes, *(x.dtype for x in tensors)) if is_cut else self  # equal if they can
+        # Two forms can share a batch if this is equal.
+        self.joins = (*self._shapes, *(x.dtype for x in tensors)) if is_cut else self
         # How much of the sample one row, or one uncut batch, takes up. There is always room for enough.
         load = min(max(1, MAX_INPUTS / (_FULL_BATCHES * self.room)), MAX_INPUTS / MIN_INPUTS)
         self.load = min(self.rows * load, MAX_INPUTS / _HELD_OUT_EVERY)
@@ -133,7 +134,8 @@ class _Reservoir:
         self._file, self._load, self._end = file, 0.0, 0
         self._largest_first: list[int] = []
         self._least_dropped = math.inf
-        self._free: dict[int, list[int]] = defaultdict(list)  # the offsets of dropped inputs, by their size
+        # For each size, these are the offsets that dropped inputs have freed.
+        self._free: dict[int, list[int]] = defaultdict(list)
 
     def offer(self, form: _Form, data: np.ndarray) -> None:
         if (key := _key(data)) >= self._least_dropped or key in self.kept:

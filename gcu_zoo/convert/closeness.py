@@ -112,7 +112,7 @@ class _Tally:
         self._same = self._answers = 0
         self._error = 0.0
         self._overall = Moments()
-        self._by_channel: dict[int, Moments] = defaultdict(Moments)  # by the number of channels
+        self._by_channel: dict[int, Moments] = defaultdict(Moments)  # The key is the number of channels.
 
     def add(self, ours: Tensor, theirs: Tensor) -> None:
         if not theirs.numel():

@@ -23,7 +23,7 @@ from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.trace import Call
 from gcu_zoo.tables import text_table
 
-_ROUGH_SHARE = 1 / 8  # of the batches
+_ROUGH_SHARE = 1 / 8  # The rough refit reads this share of the batches.
 
 
 @dataclass(frozen=True)

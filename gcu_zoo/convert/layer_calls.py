@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Positions = tuple[Tensor, ...]  # an index for each axis of the output but the channels'
+Positions = tuple[Tensor, ...]  # There is an index for each axis of the output, apart from the channels'.
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
     F.linear: ("input", "weight", "bias"),
-    torch.addmm: ("bias", "input", "weight"),  # as GPT-2's layers call it
+    torch.addmm: ("bias", "input", "weight"),  # GPT-2's layers call this.
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _CONVOLUTION),
 }
 
@@ -26,7 +26,7 @@ class LayerCall:
     padding: Any = 0
     dilation: Any = 1
     groups: int = 1
-    transposed: bool = False  # whether the weight has a row for each input, not for each output
+    transposed: bool = False  # If true, the weight has a row for each input, not for each output.
 
     @classmethod
     def of(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LayerCall | None":

@@ -23,7 +23,7 @@ _ROWS_PER_INPUT, _LEAST_ROWS = 48, 2048
 # The cost grows with the square of the features. A layer with more inputs is refitted by mixing its outputs.
 _MOST_FEATURES, _MOST_PATCH_FEATURES = 4096, 1200
 _LEAST_RIDGE = 1e-4
-_GRAM_BAND = 256  # rows of the Gram matrix that are computed at once
+_GRAM_BAND = 256  # So many rows of the Gram matrix are computed at once.
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from gcu_zoo.replace.trace import as_arguments, cannot_run
 
 # What one batch may hold. A token stands for a whole vector, so tokens are far fewer than pixels' values.
 _MOST_VALUES, _MOST_TOKENS = 64 * 3 * 224 * 224, 2048
-_ROUNDING = 1e-3  # as a share of a tensor's norm
+_ROUNDING = 1e-3  # Rounding may change a tensor by this share of its norm.
 
 
 def tensors_of(inputs: Any) -> list[Tensor]:

@@ -162,7 +162,7 @@ def _site_inputs(
     tables = defaultdict(list)
 
     def keep(call: Call, x: Tensor) -> None:
-        tables[call].append(_table(x, call).clone())  # the network may overwrite it
+        tables[call].append(_table(x, call).clone())  # The network may overwrite it.
 
     with repeatable(converted), watching_inputs(sites, keep):
         run_on(converted, inputs)

@@ -115,7 +115,7 @@ class AutoAugment:
     """torchvision's TrivialAugment or RandAugment, made repeatable by a seed for each image."""
 
     def __init__(self, name: str) -> None:
-        from torchvision.transforms import v2  # slow to import
+        from torchvision.transforms import v2  # It is slow to import.
 
         self._transform = getattr(v2, _AUTO_AUGMENTS[name])()
 

@@ -34,7 +34,7 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         positions, sizes = self._shard()
         indices, labels = self.indices[positions], self.labels[self.indices[positions]]
-        if sizes[-1] == 0:  # the other ranks would wait for this one for ever
+        if sizes[-1] == 0:  # The other ranks would wait for this one for ever.
             indices, labels = np.append(indices, self.indices[0]), np.append(labels, IGNORED_LABEL)
             sizes[-1] = 1
         for pixels, batch_labels in zip(self.read(indices, sizes), self._split(labels, sizes), strict=True):
@@ -62,7 +62,7 @@ class TrainingBatches(Batches):
     augmentation: Augmentation | None
     seed_and_epoch: Callable[[], tuple[int, int]]
     auto_augment: AutoAugment | None = None
-    mixing: Mixing | None = None  # with it, the labels are class probabilities
+    mixing: Mixing | None = None  # With it, the labels are class probabilities.
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so the epoch is read at the first batch: Lightning calls iter() ahead of time.

@@ -31,10 +31,10 @@ def cached_array(
     if before_lock:
         before_lock()
     with ExitStack() as stack:
-        with suppress(OSError):  # a read-only cache can't be locked
+        with suppress(OSError):  # A read-only cache can't be locked.
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / f"{name}.lock"))
-        if (array := _stored(path)) is not None:  # another process had the lock
+        if (array := _stored(path)) is not None:  # Another process had the lock.
             return array
         array = compute()
         try:
@@ -64,7 +64,7 @@ def warn_of_unwritable(folder: Path, error: OSError) -> None:
 
 
 def _stored(path: Path) -> np.ndarray | None:
-    with suppress(Exception), path.open("rb") as file:  # a damaged header can raise nearly anything
+    with suppress(Exception), path.open("rb") as file:  # A damaged header can raise nearly anything.
         array = np.load(file)
         if file.read() == _checksum(array):
             return array

@@ -8,7 +8,7 @@ from gcu_zoo.data.decoding import Picture, PixelRange, deep_values, full_range
 from gcu_zoo.data.image_sets import ImageSet
 
 _SAMPLE_SIZE = 32
-_LONG_ASPECT = 2  # a 16:9 photo loses its margins, and an image this long loses half of itself
+_LONG_ASPECT = 2  # A 16:9 photo loses its margins, but an image this long loses half of itself.
 _MANY = 0.25
 _LITTLE_OF_RANGE = 0.25
 

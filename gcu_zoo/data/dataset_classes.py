@@ -14,7 +14,7 @@ class Origin(NamedTuple):
     """An item's class, in the innermost Dataset that it comes from."""
 
     name: str
-    is_unchanged: bool  # whether the item's label is still that Dataset's number for it
+    is_unchanged: bool  # If true, the item's label is still that Dataset's number for it.
 
 
 def class_names(dataset: Any, label_key: Any) -> list[str] | None:
@@ -51,7 +51,7 @@ def item_origins(dataset: Any, label_key: Any, labels: Sequence[Label]) -> list[
                 found |= trace(part, inner, is_wrapped)
             return found
         names = _own_names(dataset, label_key)
-        if names is None:  # a user's wrapper, such as one that adds a transform
+        if names is None:  # This is a user's wrapper, such as one that adds a transform.
             held = _held_by(dataset)
             is_wrapper = len(held) == 1 and hasattr(held[0], "__len__") and len(held[0]) == len(dataset)
             return trace(held[0], items, True) if is_wrapper else {}
@@ -81,6 +81,7 @@ def _own_names(dataset: Any, label_key: Any) -> list[str] | None:
         names = getattr(dataset, "classes", None)
     if not isinstance(names, list | tuple | np.ndarray):
         return None
-    names = [str(name[0] if isinstance(name, tuple) else name) for name in names]  # ImageNet's have synonyms
+    # ImageNet's classes have synonyms.
+    names = [str(name[0] if isinstance(name, tuple) else name) for name in names]
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]

@@ -51,7 +51,7 @@ def as_label(value: Any) -> Label:
 
 @contextmanager
 def as_picture(image: Any) -> Iterator[Picture]:
-    if isinstance(image, Mapping):  # how Hugging Face stores an image that it hasn't decoded
+    if isinstance(image, Mapping):  # Hugging Face stores an image so until it is decoded.
         image = image.get("bytes") or image.get("path")
     if isinstance(image, str | os.PathLike):
         with opened_image(os.fspath(image)) as opened:

@@ -49,9 +49,10 @@ class Entry(NamedTuple):
 class Layout:
     entries: list[Entry] = field(default_factory=list)
     has_train_folder: bool = False
-    unlabelled: dict[str, Path] = field(default_factory=dict)  # split folders that have no class folders
-    notes: list[str] = field(default_factory=list)  # the warnings to give, if this layout is the one used
-    groups: dict[str, list[str]] = field(default_factory=dict)  # by path, such as the image's patient
+    unlabelled: dict[str, Path] = field(default_factory=dict)  # These split folders have no class folders.
+    notes: list[str] = field(default_factory=list)  # These are warned of, if this layout is the one used.
+    # Each image's path has its groups, such as its patient.
+    groups: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def classes(self) -> list[str]:
@@ -69,7 +70,7 @@ def walk_images(
 ) -> Iterator[DirEntry]:
     """Every image at any depth, in name order, with those in formats that we can't read. Follows links."""
     real = Path(folder).resolve()
-    if any(parent.is_relative_to(real) for parent in _parents):  # a link back up the tree
+    if any(parent.is_relative_to(real) for parent in _parents):  # This link leads back up the tree.
         return
     entries = visible_entries(folder)
     readable = {entry.name.rpartition(".")[0] for entry in entries if _is_readable(entry)}
@@ -82,7 +83,7 @@ def walk_images(
             elif (
                 suffix_of(entry.name) in UNREADABLE_SUFFIXES and entry.name.rpartition(".")[0] not in readable
             ):
-                yield entry  # but a camera's raw file beside its JPEG is the same picture
+                yield entry  # A camera's raw file beside its JPEG is left out, as it is the same picture.
         except OSError as error:
             if not on_error:
                 raise
@@ -153,7 +154,8 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
     folders = subfolders(root)
     named = [folder for folder in folders if split_named(folder.name)]
     others = [folder for folder in folders if folder not in named and has_images(folder)]
-    is_class = len(named) == 1 and others and not any(map(has_images, subfolders(named[0])))  # cars, trains
+    # A folder named `train` beside `car` may be a class.
+    is_class = len(named) == 1 and others and not any(map(has_images, subfolders(named[0])))
     if not named or is_class:
         for folder in others:
             inner = {split_named(inner.name) for inner in subfolders(folder)}

@@ -49,7 +49,7 @@ class Framing:
         side = max(1, math.floor(self.size / self.crop_pct))
         width = height = side
         if self.resize == "crop":
-            longest = _MAX_ASPECT * min(image.size)  # enlarged whole, a thin strip could fill the memory
+            longest = _MAX_ASPECT * min(image.size)  # Enlarged whole, a thin strip could fill the memory.
             image = _centre(image, min(image.width, longest), min(image.height, longest))
             width, height = (int(side * length / min(image.size)) for length in image.size)
         return np.array(_centre(image.resize((width, height), resampling), self.size, self.size))

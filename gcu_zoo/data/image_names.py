@@ -78,10 +78,10 @@ class ImageNames:
 
         def meant(name: str, labels: list[str]) -> list[str]:
             paths = found.get(name, [])
-            if len(paths) > 1:  # each class's folder may have its own 001.png
+            if len(paths) > 1:  # Each class's folder may have its own 001.png.
                 in_class = (at_home(self.ending_in(f"{label}/{name}", exactly=True)) for label in labels)
                 paths = next(filter(None, in_class), paths)
-            if len(paths) == 2:  # names may differ only in their letter case
+            if len(paths) == 2:  # Names may differ only in their letter case.
                 spelt = re.split(r"[/\\]", name)[-1]
                 paths = [path for path in paths if spelt in (Path(path).name, Path(path).stem)] or paths
             return paths

@@ -17,15 +17,16 @@ from gcu_zoo.data.split_names import split_named, split_within, words_of
 from gcu_zoo.data.table_files import NOT_UTF8, SEVERAL_VALUES, Row, read_sheets
 from gcu_zoo.errors import InputError
 
-FOLDERS = "folders"  # the value of `data.labels` that takes the classes from the folders
-NO_COLUMN = "false"  # the value of `data.split_column` or `data.group_column` that says there is none
-SAMPLE_ROWS = 1000  # the first rows, which tell whether a table names images, and in which column
+FOLDERS = "folders"  # As `data.labels`, this takes the classes from the folders.
+NO_COLUMN = "false"  # As `data.split_column` or `data.group_column`, this says that there is none.
+SAMPLE_ROWS = 1000  # So many first rows tell whether a table names images, and in which column.
 
-_HEADER_ROWS = 20  # the header is among this many
+_HEADER_ROWS = 20  # The header is among so many first rows.
 _LABEL_NAME = re.compile(r"labels?|class(es)?|category|targets?")
 _LIKE_LABEL_NAME = re.compile(r"(label|class|category|target)(e?s|name|id|idx|index)?")
 _GROUP_NAME = re.compile(r"(patient|participant)(id|no|nr|num|number|name|code)?|(subject|lesion|group)id")
-_ID_NAME = re.compile(r".+ u?id|pid|(subject|case|person|video|slide)(id)?")  # of a name's words
+# It is matched against the words of a column's name.
+_ID_NAME = re.compile(r".+ u?id|pid|(subject|case|person|video|slide)(id)?")
 _NEVER_LABELS = ("id", "index", "idx", "imageid", "unnamed0", "width", "height")
 _SPLIT_WORD = re.compile(r"\w*split|partition|holdout|held(out)?|eval|dev|(sub|train|val|test)?set")
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
@@ -80,7 +81,7 @@ class LabelTable:
     has_header: bool
     images: ImageNames
     choice: LabelChoice
-    is_named: bool  # by `data.labels`
+    is_named: bool  # If true, `data.labels` names this table.
 
     @classmethod
     def read(
@@ -166,7 +167,7 @@ class LabelTable:
             return [found] if (found := self.columns_named(*self.choice.label_columns)) else []
         others = [at for at in self._other_columns if at not in (self.split_column, *self.group_columns)]
         others = [at for at in others if _plain(self.columns[at]) not in _NEVER_LABELS]
-        if not self.has_header:  # numbers beside a column of names are a box or a size, as in Tiny-ImageNet
+        if not self.has_header:  # Numbers beside a column of names are a box or a size, as in Tiny-ImageNet.
             others = [at for at in others if any(self.cells(at))]
             return [[at] for at in [at for at in others if not _are_numbers(self.cells(at))] or others]
         if named := [[at] for at in others if is_label_name(self.columns[at])]:
@@ -195,7 +196,7 @@ class LabelTable:
 
     def labels(self, columns: list[int]) -> list[str]:
         """Each row's, from one column or from one-hot ones. It is empty where the row has none."""
-        if len(columns) == 1:  # a no-break space looks like any other
+        if len(columns) == 1:  # A no-break space looks like any other.
             return [" ".join(cell.split()) for cell in self.cells(columns[0])]
         labels = []
         for row in self.rows:
@@ -379,7 +380,7 @@ def _columns_and_rows(rows: list[Row], images: ImageNames, folder: Path) -> tupl
 
 def _header(rows: list[Row], images: ImageNames, folder: Path) -> Row | None:
     """The row above the first that names an image. Whatever stands above that is a title."""
-    if rows and rows[0].number == 0:  # the keys of JSON Lines
+    if rows and rows[0].number == 0:  # Row 0 holds the keys of a JSON Lines file.
         return rows[0]
 
     def names_no_image(row: Row) -> bool:

@@ -18,7 +18,7 @@ class DatasetDefaults:
     torchvision_folders: tuple[str, ...] = ()
 
 
-_OWN_IMAGES = DatasetDefaults(None, "shift")  # a mirror image may be of another class
+_OWN_IMAGES = DatasetDefaults(None, "shift")  # A mirror image may be of another class.
 _BUILT_IN = {
     "digits": DatasetDefaults(32, "shift", 10, may_flip=False),
     "cifar10": DatasetDefaults(32, "shift_flip", 10, torchvision_folders=("cifar-10-batches-py",)),

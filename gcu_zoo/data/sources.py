@@ -148,7 +148,7 @@ def _benchmark_folder(dataset: str, root: Path, split_seed: int, workers: int) -
     if splits == [UNSPLIT]:
         warnings.warn(f"{root} has no splits: a fifth stands in for {dataset}'s test split.", stacklevel=1)
         return _kept_apart(source, [], split_seed, workers)
-    if "test" not in splits:  # Imagenette's official test split is named val
+    if "test" not in splits:  # Imagenette's official test split is named val.
         source.parts["test"] = source.parts.pop("val")
     return source
 
@@ -160,7 +160,7 @@ def _from_torchvision(dataset: str, root: Path, workers: int) -> Source:
     if dataset == "imagenette":
         if not any(folder.is_dir() for folder in folders):
             with _downloading(dataset, root):
-                if not folders[-1].is_dir():  # another process may have held the lock
+                if not folders[-1].is_dir():  # Another process may have held the lock.
                     # torchvision takes a half-unpacked folder for a whole one, so unpack elsewhere.
                     with tempfile.TemporaryDirectory(dir=root, prefix=".") as staging:
                         Imagenette(staging, size="320px", download=True)
@@ -169,7 +169,7 @@ def _from_torchvision(dataset: str, root: Path, workers: int) -> Source:
 
     cifar = CIFAR10 if dataset == "cifar10" else CIFAR100
     train = None
-    with suppress(RuntimeError):  # absent, or not the official files
+    with suppress(RuntimeError):  # The files may be absent, or not the official ones.
         train = cifar(root)
     if train is None:
         with _downloading(dataset, root):

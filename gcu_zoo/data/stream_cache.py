@@ -46,7 +46,7 @@ class StreamCache:
                 delete_unused(set(folder.glob(f"{name}-*.pixels")) - {path})
                 is_new = not path.exists()
                 path.touch()
-                stat = path.stat()  # Windows counts no blocks, and there the file takes its whole size
+                stat = path.stat()  # Windows counts no blocks, and there the file takes its whole size.
                 used = getattr(stat, "st_blocks", stat.st_size // 512) * 512
                 room = min(limit, (shutil.disk_usage(folder).free + used) // 2)
                 capacity = min(count, room // place)

@@ -16,13 +16,13 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 _UNREAD_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", ".csv.gz", ".csv.zip")
 TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *_WORKBOOK_SUFFIXES, *_UNREAD_SUFFIXES)
-NOT_UTF8 = "\ufffd"  # what a byte becomes that isn't UTF-8
-SEVERAL_VALUES = "\0"  # the cell for a JSON list or object
-_DELIMITERS = "\t;,|"  # a tie goes to the first, since text holds commas more often than tabs
+NOT_UTF8 = "\ufffd"  # A byte that isn't UTF-8 becomes this.
+SEVERAL_VALUES = "\0"  # This cell stands for a JSON list or object.
+_DELIMITERS = "\t;,|"  # A tie goes to the first, since text holds commas more often than tabs.
 
 
 class Row(NamedTuple):
-    number: int  # as a spreadsheet or an editor shows it
+    number: int  # Rows are numbered as a spreadsheet or an editor shows them.
     cells: list[str]
 
 
@@ -46,9 +46,9 @@ def _workbook_sheets(path: Path, limit: int | None) -> list[list[Row]]:
         try:
             sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
             for sheet in sheets:
-                sheet.reset_dimensions()  # some programs record too small a size, which would drop rows
+                sheet.reset_dimensions()  # Some programs record too small a size, which would drop rows.
             return [_filled_rows(islice(sheet.values, limit)) for sheet in sheets]
-        except Exception as error:  # a damaged workbook can raise nearly anything
+        except Exception as error:  # A damaged workbook can raise nearly anything.
             raise InputError(f"{path} is damaged, locked by a password, or no Excel workbook.") from error
 
 

@@ -22,9 +22,9 @@ from gcu_zoo.data.table_files import TABLE_SUFFIXES
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
 
-_TEXT_SUFFIXES = (".txt", ".json")  # such a file is more often something else than a table
+_TEXT_SUFFIXES = (".txt", ".json")  # Such a file is more often something else than a table.
 _NOT_LABELS = {"submission", "submissions", "prediction", "predictions", "readme", "license", "licence"}
-_PREDICT_COLUMNS = ["path", "rank", "class", "probability"]  # what `gcu-zoo predict` writes
+_PREDICT_COLUMNS = ["path", "rank", "class", "probability"]  # `gcu-zoo predict` writes these.
 SET_LABELS = f"set data.labels to the table of labels, or to {FOLDERS} if the folders are the classes."
 
 
@@ -40,7 +40,7 @@ def read_tables(root: Path, choice: LabelChoice) -> tuple[list[LabelTable], list
     tables, strangers = [*named], []
     for path in _likely_tables(beside, images):
         try:
-            start = LabelTable.read(path, images, choice, limit=SAMPLE_ROWS)  # some other table may be huge
+            start = LabelTable.read(path, images, choice, limit=SAMPLE_ROWS)  # Some other table may be huge.
             if start.file_columns and start.columns != _PREDICT_COLUMNS:
                 if _adds_to(table := LabelTable.read(path, images, choice), named):
                     tables.append(table)
@@ -79,7 +79,7 @@ def table_path(name: str, root: Path | None) -> Path:
     beside = root / user_path(name) if root and not name.startswith(("./", ".\\")) else here
     for path in beside, here:
         if path.is_file():
-            real = path.parent.resolve() / path.name  # either of the two may be spelt through a link
+            real = path.parent.resolve() / path.name  # Either of the two may be spelt through a link.
             is_inside = root and real.is_relative_to(root.resolve())
             return root / real.relative_to(root.resolve()) if root and is_inside else path
     places = " or ".join(dict.fromkeys(map(str, [beside, here])))
@@ -92,7 +92,8 @@ def parse_labels(labels: Any, root: str | Path | None) -> str | list[str] | None
         return labels and FOLDERS
     names = [str(name) for name in labels] if isinstance(labels, list | tuple) else [str(labels)]
     folder = None if root is None else user_path(root).absolute()
-    with suppress(InputError):  # reading the data will say so, unless it says first that the root is wrong
+    # Reading the data will raise this again, unless it first finds that the root is wrong.
+    with suppress(InputError):
         paths = [table_path(name, folder) for name in names]
         names = [
             p.relative_to(folder).as_posix() if folder and folder in p.parents else str(p) for p in paths
@@ -107,7 +108,7 @@ def _files_beside(root: Path) -> list[Path]:
         for folder in (root, *subfolders(root))
         for entry in visible_entries(folder)
         if entry.name.lower().endswith((*TABLE_SUFFIXES, *_TEXT_SUFFIXES))
-        and not entry.name.startswith("~$")  # Excel's lock on an open workbook
+        and not entry.name.startswith("~$")  # Excel locks an open workbook with such a file.
         and _NOT_LABELS.isdisjoint(words_of(entry.name))
         and entry.is_file()
     ]
@@ -125,7 +126,7 @@ def _likely_tables(paths: list[Path], images: ImageNames) -> list[Path]:
 def _lists_images(path: Path, images: ImageNames) -> bool:
     """Whether text names images, however it is laid out: ten, or half of them, or one if it is a split's."""
     with path.open(encoding="utf-8", errors="ignore") as file:
-        text = file.read(2**16).replace("\0", "")  # UTF-16 is to be refused, not overlooked
+        text = file.read(2**16).replace("\0", "")  # UTF-16 is to be refused, not overlooked.
     names = {*re.split(r"""[\n\t,;|"'\ufeff]""", text), *text.split()}
     count = len({tuple(images.named(name.strip(), path.parent)) for name in names} - {()})
     return count >= (1 if split_within(path.stem) else max(1, min(10, len(images.paths) // 2)))

@@ -29,7 +29,8 @@ from gcu_zoo.files import user_path
 
 _ASKED_AS = {"train": ["train"], "val": ["val", "validation", "valid"], "test": ["test"]}
 _NO_SPLIT = "no_such_split"
-_REAL_ERRORS = OSError, NameError, AttributeError, TypeError, KeyError  # even if their text mentions a split
+# These are shown even if their text mentions a split.
+_REAL_ERRORS = OSError, NameError, AttributeError, TypeError, KeyError
 _ITEMS_READ_TWICE = 8
 
 
@@ -317,6 +318,6 @@ def _seeded(seed: int) -> Iterator[None]:
 def _errors_from(origin: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the user's code can raise anything
+    except Exception as error:  # The user's code can raise anything.
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
         raise InputError(f"{origin}: {kind}{error}") from error

@@ -31,7 +31,7 @@ def map_in_workers(
         num_workers=workers,
         pin_memory=pin,
         worker_init_fn=_leave_signals_to_parent,
-        generator=torch.Generator(),  # else the loader draws its seed from the global generator
+        generator=torch.Generator(),  # Otherwise the loader draws its seed from the global generator.
     )
     for outcome in loader:
         if isinstance(outcome, InputError):
@@ -82,7 +82,7 @@ class _Reading(Dataset):
         try:
             return self.read(indices)
         except InputError as error:
-            return error  # raised in a worker, it would arrive with a traceback in its message
+            return error  # Raised in a worker, it would arrive with a traceback in its message.
 
 
 def _leave_signals_to_parent(_worker: int) -> None:

@@ -137,7 +137,7 @@ def native_calls(model: nn.Module, image_size: int | None) -> list[Call]:
 def _check_image_size(model: nn.Module, arch: str, image_size: int) -> None:
     images = blank_images(model, image_size)
     try:
-        if any(map(nn.parameter.is_lazy, model.parameters())):  # these take their shape from the first batch
+        if any(map(nn.parameter.is_lazy, model.parameters())):  # These take their shape from the first batch.
             with torch.no_grad():
                 model.eval()(images)
             model.train()

@@ -9,7 +9,7 @@ from gcu_zoo.errors import InputError, unknown_name
 from gcu_zoo.replace.copies import private_randomness
 
 PREFIX = "timm/"
-REGISTERED_PREFIX = "gcu_"  # of the shipped models in timm's registry, which are none of timm's architectures
+REGISTERED_PREFIX = "gcu_"  # The shipped models have this prefix in timm's registry.
 _RESIZED_FROM = "_gcu_zoo_resized_from"
 
 
@@ -53,7 +53,7 @@ def build(
         timm.create_model(name, **{**arguments, "pretrained": False})
         raise InputError(f"its pretrained weights could not be downloaded or loaded: {error}") from error
     if isinstance(size := arguments.get("img_size"), int):
-        if size < min(model.pretrained_cfg["input_size"][-1], 128):  # above that, no map shrinks to 1×1
+        if size < min(model.pretrained_cfg["input_size"][-1], 128):  # Above that, no map shrinks to 1×1.
             native = {key: value for key, value in arch_args.items() if key != "img_size"}
             setattr(model, _RESIZED_FROM, (name, native))
         model.pretrained_cfg["input_size"] = (3, size, size)

@@ -60,7 +60,7 @@ def _column(
 def _draw_layer(axes: Axes, name: str, maps: np.ndarray) -> None:
     """The first channels as one mosaic, on a scale that is symmetric about zero."""
     shown, (height, width) = maps[:_CHANNELS], maps.shape[1:]
-    zoom = max(1, 48 // width)  # so that the gaps stay thin between tiny maps
+    zoom = max(1, 48 // width)  # Tiny maps are enlarged, so that the gaps between them stay thin.
     down, across = height * zoom + 2, width * zoom + 2
     mosaic = np.full((math.ceil(len(shown) / _PER_ROW) * down, _PER_ROW * across), np.nan)
     for index, channel in enumerate(shown.repeat(zoom, 1).repeat(zoom, 2)):

@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import nn
 
-Place = tuple[CodeType, int | None, int | None]  # the line and column at which an expression starts
+# A place is the code, line and column at which an expression starts.
+Place = tuple[CodeType, int | None, int | None]
 SELF, ANY = "<self>", "<any>"
 # What follows `self.act` in `if self.act is not None` and in `self.act.inplace = False`.
 _LOOKS = ("POP_JUMP", "TO_BOOL", "UNARY_NOT", "STORE_ATTR")
@@ -26,8 +27,9 @@ class Use:
     """An expression such as `self.acts[0]` or `F.relu`, which code calls or hands on."""
 
     names: tuple[str, ...]  # It starts with SELF, a global's name or ANY. A computed index is ANY too.
-    place: Place | None = None  # None in a loop that may call it on other turns than it did
-    argument: tuple[str, ...] = ()  # the names of what comes next, as `self.a` in `F.relu(self.a(x))`
+    place: Place | None = None  # It is None in a loop that may make the call on other turns than it did.
+    # These names make up its argument, as `self.a` does in `F.relu(self.a(x))`.
+    argument: tuple[str, ...] = ()
 
 
 def package_of(value: Any) -> str:

@@ -35,14 +35,14 @@ class Node:
     op: str
     parents: list["Node"] = field(default_factory=list, repr=False)
     children: list["Node"] = field(default_factory=list, repr=False)
-    norm: str | None = None  # the normalisation layer that computed it
-    convolution: str | None = None  # or the convolution layer
-    joins_map: bool = False  # computed from a spatial map, and is one
-    channel_stride: int | None = None  # finds the channel axis in any view of the value
-    is_index: bool = False  # holds integers or booleans, so it picks values and passes none on
-    per_region: bool = False  # its first axis counts a detector's regions, which are its samples
-    is_learnt: bool = False  # its operation took trainable weights
-    label: str = ""  # of the activation that computed it
+    norm: str | None = None  # This names the normalisation layer that computed the value, if one did.
+    convolution: str | None = None  # This names the convolution that computed it, if one did.
+    joins_map: bool = False  # If true, it is a spatial map that was computed from one.
+    channel_stride: int | None = None  # This finds the channel axis in any view of the value.
+    is_index: bool = False  # It holds integers or booleans, so it picks values and passes none on.
+    per_region: bool = False  # Its first axis counts a detector's regions, which are its samples.
+    is_learnt: bool = False  # Its operation took trainable weights.
+    label: str = ""  # This names the activation that computed it, if one did.
 
     @property
     def pools_regions(self) -> bool:
@@ -84,19 +84,19 @@ class Event:
 
     path: str
     behaviour: str
-    stack: list[str]  # the modules that were running
+    stack: list[str]  # These modules were running at the time.
     node: Node
     spatial: bool
-    function: Function | None  # set for a call of a function
-    runs: str  # the path of the module that ran, which differs from `path` inside a `PerCall`
+    function: Function | None  # It is set where a function was called, and not a module.
+    runs: str  # This is the path of the module that ran, which differs from `path` inside a `PerCall`.
     reachable: bool
-    overwritten: Node | None  # the input after an in-place call
-    watched: list[tuple[Tensor, int]]  # the input and output, with their versions
+    overwritten: Node | None  # After an in-place call, this is what became of the input.
+    watched: list[tuple[Tensor, int]]  # These are the input and the output, each with its version.
     shape: tuple[int, ...]
-    axis: int | None  # of the input's channels, counted from the end
-    time: int  # how many layers had finished
-    places: set[Place]  # of the calls in the model's code that led to this one
-    has_separate_backward: bool  # as `calling_module` tells it
+    axis: int | None  # The input's channels lie on this axis, counted from the end.
+    time: int  # So many layers had finished by then.
+    places: set[Place]  # The calls at these places in the model's code led to this one.
+    has_separate_backward: bool  # `calling_module` tells this.
 
     @property
     def modified_later(self) -> bool:
@@ -114,15 +114,16 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.events: list[Event] = []
         self.visits = Counter[str]()
-        self.finished: list[str] = []  # the modules with weights, each time that one returns
-        self.entered: dict[str, int] = {}  # how many had finished when a module last began
+        self.finished: list[str] = []  # A module with weights is added each time that it returns.
+        self.entered: dict[str, int] = {}  # For each module, so many had finished when it last began.
         self._original, self._batch = original, batch
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._stack: list[nn.Module] = []
-        self._values: dict[int, tuple[Tensor, int, Node]] = {}  # holds each tensor, so its id isn't reused
+        # It holds on to each tensor, so that its id isn't reused.
+        self._values: dict[int, tuple[Tensor, int, Node]] = {}
         self._behaviours: dict[tuple[type, str], str | None] = {}
         self._paused = False
-        self._choice: nn.Module | None = None  # the first module that the running activation called
+        self._choice: nn.Module | None = None  # This is the first module that the running activation called.
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._learnt: dict[int, Tensor] = {id(weight): weight for weight in trainable or model.parameters()}
         self._layers = []
@@ -221,7 +222,7 @@ class Recorder(TorchFunctionMode):
         if not recognise.may_be_activation(module) or not (node := self._node(x)):
             return None
         if not node.is_layer and not any(earlier.is_layer for earlier in node.upstream()):
-            return None  # a custom function of the raw input is preprocessing
+            return None  # A custom function of the raw input is preprocessing.
         if (key := (type(module), repr(module))) not in self._behaviours:
             self._behaviours[key] = recognise.behaviour(
                 self._original.get_submodule(self._paths[id(module)]), x.shape
@@ -241,7 +242,7 @@ class Recorder(TorchFunctionMode):
         earlier, source, axis = version(x), self._node(x), self._channel_axis(x)
         function = module if isinstance(module, Function) and id(module) not in self._paths else None
         self._choice = None
-        y = forward(x).clone()  # to tell later uses of the result from those of the input
+        y = forward(x).clone()  # The copy tells later uses of the result from those of the input.
         runs = path
         if isinstance(module, PerCall) and self._choice is not None:
             module, runs = self._choice, self._paths[id(self._choice)]

@@ -14,7 +14,7 @@ from gcu_zoo.replace.matching import watched_copy
 from gcu_zoo.replace.selection import Sites, parse_sites, select
 from gcu_zoo.replace.trace import Call, TraceError, trace
 
-COLOURS = "RdBu_r"  # blue below zero, white at it, red above
+COLOURS = "RdBu_r"  # It is blue below zero, white at it, and red above.
 _TILE, _GAP, _CAPTION, _BAR = 64, 4, 18, 64
 
 
@@ -47,11 +47,12 @@ def evenly_spaced(count: int, total: int) -> set[int]:
 
 
 def _as_maps(output: Tensor) -> Tensor:
-    if output.ndim == 3:  # tokens: the class and register tokens come first, and are left out
+    if output.ndim == 3:  # Of tokens, the class and register ones come first, and are left out.
         side = math.isqrt(output.shape[1])
         output = output[:, -(side**2) :].unflatten(1, (side, side))
         return output.movedim(-1, 1)
-    channels_last = output.shape[1] == output.shape[2] != output.shape[3]  # as inside ConvNeXt's blocks
+    # The maps inside ConvNeXt's blocks are laid out so.
+    channels_last = output.shape[1] == output.shape[2] != output.shape[3]
     return output.movedim(-1, 1) if channels_last else output
 
 

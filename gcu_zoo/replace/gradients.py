@@ -17,8 +17,8 @@ MIN_RATIO = 1e-4
 
 @dataclass(frozen=True)
 class InitialGradients:
-    norm: float  # over all parameters
-    rms: dict[str, float]  # of the weights of each convolution and dense layer
+    norm: float  # It is taken over all parameters.
+    rms: dict[str, float]  # There is one for the weights of each convolution and dense layer.
 
 
 def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor | None = None) -> InitialGradients:
@@ -31,7 +31,7 @@ def initial_gradients(model: nn.Module, images: Tensor, labels: Tensor | None = 
         replica = light_copy(model, torch.clone).train()
         try:
             logits = tree_leaves(replica(images.to(device, dtype, copy=True)))[0]
-        except ValueError as error:  # batch norm's, for one value per channel
+        except ValueError as error:  # Batch norm raises this where a channel has only one value.
             raise InputError(
                 f"the model can't train on a batch of shape {tuple(images.shape)}: {error}"
             ) from error

@@ -21,8 +21,9 @@ MIN_SPREAD = 1.0
 _MOST_GROWTH = 1.25
 # A channel's inputs are described by a weight at each of these points, in standard deviations from its mean.
 POINTS = torch.linspace(-12, 12, 145, device="cpu")
-_SLOPES = torch.logspace(-1.3, 0.3, 41, device="cpu")  # of f's argument, for each standard deviation
-_PHASES = torch.linspace(-5, 5, 126, device="cpu")  # f's argument at the mean
+# f's argument rises by so much for each standard deviation of the input.
+_SLOPES = torch.logspace(-1.3, 0.3, 41, device="cpu")
+_PHASES = torch.linspace(-5, 5, 126, device="cpu")  # f's argument is this at the input's mean.
 # Without a cost on c, a nearly straight target gets a huge c on a flat stretch of f, with a d to cancel it.
 _RIDGE = 1e-4
 _CHANNELS_AT_ONCE = 64
@@ -156,7 +157,7 @@ def _measure_inputs(
         replica = watched_copy(light_copy(model, torch.clone), calls, watched, note).train()
         noise = (torch.randn(shape, device="cpu").to(dtype) for shape in shapes)
         for inputs in noise if example_inputs is None else [example_inputs]:
-            with suppress(Exception):  # the model may take another size
+            with suppress(Exception):  # The model may take another size.
                 args, kwargs = as_arguments(model, map_tensors(lambda x: x.to(device, copy=True), inputs))
                 replica(*args, **kwargs)
                 break
@@ -195,6 +196,6 @@ class _Watcher(nn.Module):
         self.activation, self.watch = activation, watch
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.activation(x.clone())  # it may work in place
+        y = self.activation(x.clone())  # It may work in place.
         self.watch(x, y)
         return y

@@ -25,8 +25,8 @@ from gcu_zoo.replace.trace import Call, native_size
 from gcu_zoo.replace.trained import is_trained
 
 _APPLIED_MARK = "_gcu_zoo_norm_scale"
-_MAX_SUMMED_NORMS = 2  # a branch and its shortcut
-_TRIGGER = MAX_RATIO / 2  # a margin, because the ratio differs from batch to batch
+_MAX_SUMMED_NORMS = 2  # A branch and its shortcut make two.
+_TRIGGER = MAX_RATIO / 2  # This leaves a margin, because the ratio differs from batch to batch.
 
 
 def parse_norm_scale(norm_scale: float | str) -> float | None:

@@ -59,8 +59,9 @@ class PerCall(adapters.PerCall):
 
 
 class Route(NamedTuple):
-    targets: tuple[int | None, ...]  # an activation's index for each turn of a loop; None is the old one
-    depth: int  # how many of the location's innermost steps make it this site, whichever way leads to them
+    # Each turn of a loop has an activation's index. None is the old activation.
+    targets: tuple[int | None, ...]
+    depth: int  # So many of the location's innermost steps make it this site, whichever way leads to them.
 
 
 class Routes:

@@ -8,8 +8,9 @@ from gcu_zoo.activations.registry import registered_name
 from gcu_zoo.replace.adapters import Function, InPlaceSafe, PerCall, function_name, unwrapped
 from gcu_zoo.replace.copies import light_copy
 
-NAME_MARK = "_gcu_zoo_activation"  # on the modules that a replacement made: the name they were made from
-ARGUMENTS_MARK = "_gcu_zoo_activation_args"  # and their arguments
+# A module that a replacement made has, under this attribute, the name that it was made from.
+NAME_MARK = "_gcu_zoo_activation"
+ARGUMENTS_MARK = "_gcu_zoo_activation_args"  # It has its arguments under this one.
 
 PLAIN_FUNCTIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu"),
@@ -67,7 +68,7 @@ def behaviour(module: nn.Module, shape: torch.Size) -> str | None:
         )
     try:
         return _probe(light_copy(module, lambda tensor: tensor.to("cpu", copy=True)).float().train(), shape)
-    except Exception:  # it needs some other input
+    except Exception:  # It needs some other input.
         return None
 
 

@@ -26,10 +26,10 @@ from gcu_zoo.replace.trace import Call
 @dataclass(frozen=True)
 class Request:
     wanted: dict[str, str]  # the activations' names, by kind. A kind that keeps its own is left out.
-    sources: dict[str, Source]  # what builds each one, by kind
+    sources: dict[str, Source]  # For each kind of site, this builds its activation.
     activation_args: dict[str, Any]
     sites: list[str] | None
-    norm_scale: float | None  # None is auto
+    norm_scale: float | None  # None stands for `auto`.
     match: bool
 
     @classmethod
@@ -147,7 +147,7 @@ def _try_out(name: str, source: Source, arguments: dict[str, Any]) -> None:
     module = build(name, source, arguments)
     try:
         module.eval().forward(torch.zeros(2, 2, 2, 2))
-    except Exception as error:  # other errors may come from the shape, which is a guess
+    except Exception as error:  # Other errors may come from the shape, which is a guess.
         if arguments and isinstance(error, TypeError):
             raise InputError(f"activation {name!r} can't run with arguments {arguments}: {error}") from error
 

@@ -23,8 +23,9 @@ from gcu_zoo.errors import InputError
 from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, PerCall, function_name
 from gcu_zoo.replace.routes import OWN_MODULE, Chooser, Routes
 
-_FUNCTION_ROUTES = "_gcu_zoo_function_routes"  # on a module that calls functions: their routes, by child
-_ORIGIN = "_gcu_zoo_origin"  # on a subclass: the original class, and the wrapped methods
+# A module that calls functions keeps their routes here, by child.
+_FUNCTION_ROUTES = "_gcu_zoo_function_routes"
+_ORIGIN = "_gcu_zoo_origin"  # A subclass keeps the original class here, with the wrapped methods.
 
 
 def function_routes(owner: nn.Module, child: str) -> Chooser | None:
@@ -134,7 +135,7 @@ def _run_eagerly(*arguments: Any) -> Any:
     return (_uncompiled_run[0] if _uncompiled_run else _run)(*arguments)
 
 
-_uncompiled_run: list[Callable[..., Any]] = []  # made on first need, because it loads the compiler
+_uncompiled_run: list[Callable[..., Any]] = []  # It is filled on first need, because that loads the compiler.
 
 
 def _run(self: nn.Module, method: Callable[..., Any], is_forward: bool, args: Any, kwargs: Any) -> Any:
@@ -152,7 +153,7 @@ def _run(self: nn.Module, method: Callable[..., Any], is_forward: bool, args: An
 
 
 class _State(threading.local):
-    is_declined = False  # whether an inner mode has let the current call keep its function
+    is_declined = False  # It is true once an inner mode has let the current call keep its function.
 
 
 _state = _State()

@@ -31,12 +31,12 @@ class _Position(threading.local):
     """How far one thread's pass has come."""
 
     def __init__(self) -> None:
-        self.layer: str | None = None  # None between passes
-        self.targets: tuple[int, ...] = ()  # that layer's row of the table
+        self.layer: str | None = None  # This names the layer that ran last. It is None between passes.
+        self.targets: tuple[int, ...] = ()  # This is that layer's row of the table.
         self.output: Any = None
-        self.made = 0  # calls since that layer
-        self.took_output = False  # whether the last of them was given that very output
-        self.is_overtaken = False  # whether an earlier layer still waits for its call
+        self.made = 0  # So many calls were made since that layer.
+        self.took_output = False  # If true, the last of them was given that very output.
+        self.is_overtaken = False  # If true, an earlier layer still waits for its call.
         self.graph: fx.Graph | None = None
         self.nodes_read = 0
 

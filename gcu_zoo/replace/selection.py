@@ -31,7 +31,7 @@ def _patterns(sites: object) -> list[str]:
             return [
                 ":".join("" if end is None else str(end) for end in (sites.start, sites.stop, sites.step))
             ]
-        case dict() if not any(sites.values()):  # YAML reads an unquoted -3: as a key without a value
+        case dict() if not any(sites.values()):  # YAML reads an unquoted -3: as a key without a value.
             return _patterns([f"{start}:" for start in sites])
         case Sequence():
             return [pattern for item in sites for pattern in _patterns(item)]

@@ -16,20 +16,21 @@ from gcu_zoo.replace.code_reading import ANY, SELF, Use, functions_of, names_in,
 from gcu_zoo.replace.dataflow import Event, Recorder
 from gcu_zoo.replace.routes import START, Table
 
-Finder = Callable[[FunctionType], list[Use]]  # the uses of one activation in a function's code
+# A finder lists the uses of one activation in a function's code.
+Finder = Callable[[FunctionType], list[Use]]
 
 
 @dataclass(frozen=True)
 class Sharing:
     """What all the calls through one attribute have in common. Layers are named from the scope."""
 
-    scope: str  # the innermost module that runs once, holds the attribute and makes all its calls
-    layers: tuple[str, ...]  # all those in the scope, whether they ran or not
+    scope: str  # This is the innermost module that runs once, holds the attribute and makes all its calls.
+    layers: tuple[str, ...]  # These are all the layers in the scope, whether they ran or not.
     table: Table
-    order: tuple[int, ...]  # the site of each call that the trace made
-    has_other_calls: bool  # whether the code has calls that it didn't make
-    methods: frozenset[str]  # the names of those that may call the function, if it is one
-    bypasses: dict[int, str]  # by site: a method that gives its layer the old activation in another way
+    order: tuple[int, ...]  # This has the site of each call that the trace made.
+    has_other_calls: bool  # If true, the code has calls that the trace didn't make.
+    methods: frozenset[str]  # Where the activation is a function, these methods may call it.
+    bypasses: dict[int, str]  # By site: a method that gives its layer the old activation in another way.
 
     @property
     def has_unused_layers(self) -> bool:

@@ -29,21 +29,22 @@ class Call:
     """
 
     name: str
-    kind: str | None  # None for what stays: a sigmoid gate, attention's kernel, a function of constants
-    forced_kind: str  # the kind that it has if `sites` names it all the same
-    path: str  # the attribute that it is called through, or would be for a function
-    index: int  # among the calls through that attribute
-    runs: str  # the module that it ran, which is inside that attribute if a `PerCall` stands there
-    norms: set[str]  # the normalisation layers that feed it
-    convolutions: set[str]  # those that feed it with no normalisation between
-    function: Function | None  # set where the code calls a function, not an attribute
-    reachable: bool  # whether replacing the attribute changes this call
-    has_separate_backward: bool  # whether its backward pass would keep the old function
+    # It is None for what stays: a sigmoid gate, attention's kernel, or a function of constants.
+    kind: str | None
+    forced_kind: str  # It has this kind if `sites` names it all the same.
+    path: str  # It is called through this attribute, or would be if it weren't a function.
+    index: int  # This is its position among the calls through that attribute.
+    runs: str  # It ran this module, which is inside that attribute if a `PerCall` stands there.
+    norms: set[str]  # These normalisation layers feed it.
+    convolutions: set[str]  # These convolutions feed it with no normalisation between.
+    function: Function | None  # It is set where the code calls a function, not an attribute.
+    reachable: bool  # If true, replacing the attribute changes this call.
+    has_separate_backward: bool  # If true, its backward pass would keep the old function.
     modified_later: bool
     relies_on_in_place: bool
-    rank: int  # of its input
-    channels: int | None  # None where the data flow shows no axis of a fixed size
-    axis: int  # that of the channels, counted from the end
+    rank: int  # Its input has so many axes.
+    channels: int | None  # It is None where the data flow shows no axis of a fixed size.
+    axis: int  # The channels lie on this axis, counted from the end.
     sharing: Sharing = field(repr=False)
 
     def holder(self, model: nn.Module) -> tuple[nn.Module, str]:
@@ -104,7 +105,7 @@ def refuse_lazy_layers(model: nn.Module) -> None:
 
 def native_size(model: nn.Module) -> int:
     """The image size that a model declares, as timm's and the built-in ones do, or else 224."""
-    size = getattr(model, "native_image_size", None)  # a loaded model's config has its training size
+    size = getattr(model, "native_image_size", None)  # A loaded model's config has its training size.
     size = size or (getattr(model, "pretrained_cfg", None) or {}).get("input_size", [None])[-1]
     size = size or getattr(model, "image_size", None)
     return size if isinstance(size, int) else 224

@@ -18,7 +18,7 @@ _MOST_CANDIDATES = 32
 
 class Pair(NamedTuple):
     group: Group
-    baseline: Group | None  # the group itself where it is a baseline
+    baseline: Group | None  # A baseline has itself here.
     why_none: str = ""
 
 

@@ -17,8 +17,8 @@ _TWIN = "monotone_"
 
 @dataclass(frozen=True)
 class _Control:
-    condition: str  # under which the lead is measured again
-    cause: str  # what that condition takes away
+    condition: str  # The lead is measured again under this condition.
+    cause: str  # That condition takes this away.
     before: Comparison
     after: Comparison
 

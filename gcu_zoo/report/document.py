@@ -22,12 +22,13 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     caption: str = ""
-    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)  # 0 to 1, by row and column
+    # The cell at a row and a column is shaded by 0 to 1.
+    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Picture:
-    stem: str  # the name of its PNG and PDF files, without the suffix
+    stem: str  # Its PNG and PDF files have this name, before the suffix.
     kind: str
     caption: str
 

@@ -48,9 +48,9 @@ class Group:
     setting: Setting
     runs: list[Run]
     name: str = ""
-    details: dict[str, str] = field(default_factory=dict)  # by key, the words that set this group apart
-    recipe_keys: Sequence[str] = ()  # those of the details that its baseline shares
-    rivals: list["Group"] = field(default_factory=list)  # the settings that --select chose this one from
+    details: dict[str, str] = field(default_factory=dict)  # For each key, these words set this group apart.
+    recipe_keys: Sequence[str] = ()  # Its baseline shares the details of these keys.
+    rivals: list["Group"] = field(default_factory=list)  # --select chose this setting from among these.
     is_tuned: bool = False  # Its rivals hold the tries that chose it, and its own runs are on fresh seeds.
 
     @property

@@ -24,7 +24,7 @@ _SPLIT_WORDS = {"train", "val", "valid", "validation", "dev", "eval", "test", "b
 @dataclass(frozen=True)
 class Metric:
     name: str
-    words: str  # its name within a sentence
+    words: str  # This is its name within a sentence.
     lower_is_better: bool = False
     bounds: tuple[float, float] = UNBOUNDED
     is_percent: bool = False  # It is stored as a fraction, and shown in percent.

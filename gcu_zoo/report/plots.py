@@ -37,7 +37,7 @@ STYLE: dict[Any, Any] = {
     "grid.alpha": 0.25,
     "legend.frameon": False,
 }
-Plot = tuple[str, str, Figure]  # its kind, its caption, and itself
+Plot = tuple[str, str, Figure]  # A plot is its kind, its caption and its figure.
 Styles = dict[str, dict[str, Any]]
 
 

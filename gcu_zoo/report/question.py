@@ -73,10 +73,11 @@ class Question:
     metric: Metric
     baselines: Sequence[str]  # With none, it is the untouched network or else ReLU.
     design: Design = FIXED
-    detect: float | None = None  # the difference that matters, in the metric's stored scale
-    selected: Sequence[str] = ()  # the keys of which each activation keeps its best values
-    chooser: Metric | None = None  # the figure that says which are best
-    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the keys that were tuned
+    detect: float | None = None  # This is the difference that matters, in the metric's stored scale.
+    selected: Sequence[str] = ()  # Each activation keeps its best values of these keys.
+    chooser: Metric | None = None  # This figure says which values are best.
+    # Each key that was tuned has its range here.
+    ranges: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 def question_for_fits(options: ReportOptions, runs: Sequence[Run] = ()) -> Question:

@@ -30,8 +30,8 @@ class Entry:
     """What one activation scored on one task."""
 
     values: list[float | None]  # There is one for each seed, which is None if it diverged or raised.
-    point: dict[str, Any] = field(default_factory=dict)  # what the tuning chose
-    seconds: float | None = None  # of a trial
+    point: dict[str, Any] = field(default_factory=dict)  # The tuning chose these values.
+    seconds: float | None = None  # A trial took this long.
 
     @classmethod
     def of(cls, group: Group, metric: Metric) -> "Entry | None":
@@ -125,7 +125,7 @@ class Ranking:
     """Only the activations that have a result on every task are ranked, so that their ranks mean the same."""
 
     tasks: list[TaskScores]
-    own: list[str] = field(default_factory=list)  # the activations that the user asked about
+    own: list[str] = field(default_factory=list)  # The user asked about these activations.
     costs: dict[str, float] = field(default_factory=dict)
     cost_caption: str = ""
     method: str = ""
@@ -195,7 +195,7 @@ class Ranking:
             draws = generator.random((RESAMPLES, max(map(len, merits))))
             means = [values[(draws[:, : len(values)] * len(values)).astype(int)].mean(1) for values in merits]
             ranks.append(rankdata(-np.stack(means, 1), axis=1))
-        table = np.stack(ranks)  # by task, resample and activation
+        table = np.stack(ranks)  # Its axes are the tasks, the resamplings and the activations.
         drawn_tasks = generator.integers(len(table), size=(len(table), RESAMPLES))
         lows, highs = np.quantile(table[drawn_tasks, np.arange(RESAMPLES)].mean(0), [0.025, 0.975], axis=0)
         found = {

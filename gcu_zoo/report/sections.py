@@ -32,9 +32,9 @@ class Section:
     title: str
     groups: list[Group]
     question: Question
-    metrics: list[Metric]  # all the figures that its runs have
+    metrics: list[Metric]  # These are all the figures that its runs have.
     notes: list[str] = field(default_factory=list)
-    folder: str = ""  # that of a `compare`, within the report's
+    folder: str = ""  # A `compare` ran in this folder, within the report's.
 
     @property
     def has_trials(self) -> bool:
@@ -48,8 +48,8 @@ class Section:
 class Collection:
     root: Path
     sections: list[Section]
-    unplaced: list[Run]  # the runs whose setting is unknown
-    repeats: list[tuple[Run, Run]]  # each with the run that counts in its place
+    unplaced: list[Run]  # The setting of these runs is unknown.
+    repeats: list[tuple[Run, Run]]  # Each repeat comes with the run that counts in its place.
 
     @property
     def groups(self) -> list[Group]:

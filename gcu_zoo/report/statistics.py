@@ -58,7 +58,7 @@ def estimate(values: Sequence[float], bounds: tuple[float, float] = UNBOUNDED) -
 class Test:
     p: float
     p_holm: float = 1.0
-    alpha: float = ALPHA  # the level that `p` was held to
+    alpha: float = ALPHA  # `p` was held to this level.
 
     @property
     def is_significant(self) -> bool:
@@ -73,9 +73,9 @@ class TTest(Test):
     standard_error: float
     degrees_of_freedom: float
     sds: Sequence[float]
-    anytime_seeds: int | None  # how many there are, if they were added until it was decided
+    anytime_seeds: int | None  # If seeds were added until it was decided, there are so many.
     is_ratio: bool = False  # It was made on logarithms, so `estimate` is the logarithm of a ratio.
-    widest: float = math.inf  # the largest difference that is possible
+    widest: float = math.inf  # No larger difference is possible.
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -127,8 +127,8 @@ def welch(*samples: Sequence[float], weights: Sequence[float] = (1, -1), design:
 class Difference:
     """Two samples, as their verdict sees them."""
 
-    test: TTest  # on logarithms, where the two are compared as a ratio
-    plain: TTest  # in the metric's own unit
+    test: TTest  # It is on logarithms where the two are compared as a ratio.
+    plain: TTest  # This one is in the metric's own unit.
     hedges_g: float | None
 
     def finding(self, detect: float | None) -> str | None:

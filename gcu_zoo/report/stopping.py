@@ -19,7 +19,7 @@ from gcu_zoo.tables import printable
 
 FIRST_SEEDS = range(FEWEST_SEEDS)
 MOST_AUTOMATIC_SEEDS = 1000
-Plan = TypeVar("Plan")  # what the caller needs to run a setting
+Plan = TypeVar("Plan")  # A plan is what the caller needs to run a setting.
 
 
 def check_max_seeds(max_seeds: object) -> None:
@@ -76,7 +76,7 @@ def further_seeds(
                     if run.status == FAILED and run.seed is not None and run.seed not in FIRST_SEEDS:
                         wanted[section.title, group.label, run.seed] = group, run.seed
         if wanted.keys() <= asked:
-            step = max(1, jobs // (len(open_pairs) + 1))  # so that no job stands idle
+            step = max(1, jobs // (len(open_pairs) + 1))  # A batch has enough seeds that no job stands idle.
             for section, pair in open_pairs:
                 shared = pair.sides[0].seeds
                 room = max(0, min(step, max_seeds - len(shared)))

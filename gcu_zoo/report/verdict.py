@@ -44,15 +44,17 @@ _MOST_NAMED = 6
 @dataclass
 class Comparison:
     group: Group
-    baseline: Group | None  # the group itself where it is a baseline
+    baseline: Group | None  # A baseline has itself here.
     verdict: str
     sentence: str = ""
-    sides: tuple[Group, ...] = ()  # the two, on the seeds that count; empty where there is no pair
-    difference: float | None = None  # of the means
+    # These are the two groups, on the seeds that count. It is empty where there is no pair.
+    sides: tuple[Group, ...] = ()
+    difference: float | None = None  # This is the difference of their means.
     tested: Difference | None = None
     divergence: Test | None = None
-    detect: float | None = None  # Where the two aren't distinguishable, a difference of this size
-    seeds_needed: int | None = None  # would be found with so many seeds a side.
+    # Where the two can't be told apart, a difference of this size would be found with so many seeds a side.
+    detect: float | None = None
+    seeds_needed: int | None = None
 
     @property
     def test(self) -> TTest | None:

@@ -90,18 +90,18 @@ class Fingerprint:
     """
 
     def __init__(self, *roots: object, portable: bool = False, quick: bool = False) -> None:
-        self.variables: list[tuple[Variable, str]] = []  # with the digest of each one's value
-        self.unknown: list[str] = []  # words for what it can't see into
-        self.iterators: list[str] = []  # the variables that hold an iterator which can't be copied
-        self.arrays: list[tuple[str, str]] = []  # each one's variable and digest
-        self.shared: list[object] = []  # what must not be copied
-        self.caches: list[Any] = []  # the functions that remember their results
+        self.variables: list[tuple[Variable, str]] = []  # Each comes with the digest of its value.
+        self.unknown: list[str] = []  # These words describe what it can't see into.
+        self.iterators: list[str] = []  # These variables hold an iterator that can't be copied.
+        self.arrays: list[tuple[str, str]] = []  # Each array has its variable and its digest here.
+        self.shared: list[object] = []  # These must not be copied.
+        self.caches: list[Any] = []  # These functions remember their results.
         self.has_cuda_tensors = False
-        self.codes: set[CodeType] = set()  # of the user's functions
+        self.codes: set[CodeType] = set()  # This is the code of the user's functions.
         self.strings: set[str] = set()
         self._portable, self._quick = portable, quick
-        self._label = "an argument"  # the variable whose value is being taken apart
-        self._failures = 0  # how often something that can't be pickled was met
+        self._label = "an argument"  # This names the variable whose value is being taken apart.
+        self._failures = 0  # This counts the values that can't be pickled.
         # Each object's digest, and whether a part of it failed. The object is kept, so that no id is reused.
         self._seen: dict[int, tuple[object, str, bool]] = {}
         parts, named = [self._of(list(roots))], set[str]()

@@ -13,7 +13,7 @@ from string import digits
 
 # What parts one word of a path from the next: a slash, or a blank as in "fold{}.h5", "%d.png" and "*.png".
 _BETWEEN_WORDS = re.compile(r"[/\\*?]|\{[^{}]*\}|%\d*[sd]")
-_ELSEWHERE = re.compile(r"[~/\\]|\.\.|[A-Za-z]:")  # how a path starts that leaves the working folder
+_ELSEWHERE = re.compile(r"[~/\\]|\.\.|[A-Za-z]:")  # A path that starts so leaves the working folder.
 _SHARDS = ".parquet", ".arrow", ".mdb"  # Their readers are given a folder.
 _CODE = ".py", ".pyc", ".ipynb"  # It counts by its fingerprint.
 

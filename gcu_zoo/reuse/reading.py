@@ -24,8 +24,8 @@ from gcu_zoo.user_code import is_own, is_own_module
 
 # A reading is a dict from "<kind> <name>" to the digest of what was read. These are the kinds.
 FILE, FOLDER, VARIABLE = "file", "folder", "variable"
-CLASS = "class"  # one of the user's that a loaded pickle names
-UNSEEN = "unseen"  # why there may be more that was read
+CLASS = "class"  # A loaded pickle names this class of the user's.
+UNSEEN = "unseen"  # Its name says why more may have been read.
 # These are noted on the way too.
 _WRITTEN, _IMPORTED, _LOOKED_FOR, _MISSING = "written", "imported", "looked for", "missing"
 
@@ -64,7 +64,7 @@ class Reading:
     ) -> None:
         # Both are filled as the block ends.
         self.read: dict[str, str | None] = {}
-        self.guessed: set[str] = set()  # the keys that only the strings speak for
+        self.guessed: set[str] = set()  # These keys weren't seen being read, but the strings hint at them.
         self._strings, self._output, self._codes = set(strings), ignored, codes
         self._noted = set[tuple[str, str]]()
         folders = *_SYSTEM, ignored, *map(os.environ.get, _CACHE_VARIABLES)

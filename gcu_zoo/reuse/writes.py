@@ -16,7 +16,7 @@ from gcu_zoo.reuse.fingerprint import Fingerprint, Variable, is_users
 from gcu_zoo.reuse.same_start import Copies
 
 _Container = list | set | dict
-_earlier: dict[str, "_Writes"] = {}  # by the name of the training function
+_earlier: dict[str, "_Writes"] = {}  # The key is the name of the training function.
 _running: list["_Call"] = []
 
 
@@ -54,8 +54,9 @@ class _Writes:
     """Those of all the calls that started from one state."""
 
     def __init__(self) -> None:
-        self.assigned: dict[tuple[int, Any], tuple[Variable, Any]] = {}  # by the holder's id and the name
-        self.added: dict[int, tuple[Any, list[Any]]] = {}  # by the id of a list or a set
+        # The key is the holder's id and the name.
+        self.assigned: dict[tuple[int, Any], tuple[Variable, Any]] = {}
+        self.added: dict[int, tuple[Any, list[Any]]] = {}  # The key is the id of a list or a set.
         self.undo, self.digest_at_the_end = ExitStack(), ""
 
     def digest(self, roots: Sequence[object], grid_keys: Sequence[str]) -> str:
@@ -83,8 +84,9 @@ class _Call:
 
     def __init__(self, writes: _Writes, roots: Sequence[object]) -> None:
         self._writes, self._roots = writes, roots
-        self._assigned: set[tuple[int, Any]] = set()  # the places that a trial of this call has set
-        self._changed: dict[int, np.ndarray] = {}  # by a list's or an array's id, the first trial's items
+        self._assigned: set[tuple[int, Any]] = set()  # A trial of this call has set these places.
+        # By a list's or an array's id, this has the first trial's items.
+        self._changed: dict[int, np.ndarray] = {}
         self.remarks: dict[str, None] = {}
 
     def note(self, copies: Copies) -> None:

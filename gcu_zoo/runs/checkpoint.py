@@ -19,27 +19,30 @@ class Progress(TypedDict):
     id: str | None
     seed: int
     setting: dict[str, Any]
-    rows: list[dict[str, float]]  # those of metrics.csv, so that the two can't disagree after a kill
+    # The rows of metrics.csv are here, so that the two can't disagree after a kill.
+    rows: list[dict[str, float]]
     train_seconds: float
-    stopped: bool  # by a callback, such as EarlyStopping
+    stopped: bool  # If true, a callback such as EarlyStopping ended the run.
 
 
 class About(TypedDict):
     """It also has each `data.*` key of the framing that isn't the usual one."""
 
     format: int
-    config: dict[str, Any]  # all of it from `fit`; from a user's own Trainer, only `model` and `data`
+    config: dict[str, Any]  # `fit` stores all of it. A user's own Trainer gives only `model` and `data`.
     classes: list[str]
     image_size: int | None
-    base_model: NotRequired[dict[str, Any]]  # the `name` and `license` of the timm weights that it began with
-    started_from: NotRequired[dict[str, Any]]  # the `name` and `license` of model.weights
+    # It has the `name` and `license` of the timm weights that the run began with.
+    base_model: NotRequired[dict[str, Any]]
+    started_from: NotRequired[dict[str, Any]]  # It has the `name` and `license` of model.weights.
     mean: list[float]
     std: list[float]
-    epoch: int  # the last one that was trained, from 0
-    schedule_epochs: NotRequired[float]  # where the learning rate's schedule stands
+    epoch: int  # This is the last epoch that was trained, counted from 0.
+    schedule_epochs: NotRequired[float]  # The learning rate's schedule stands here.
     run: NotRequired[Progress]
-    original: NotRequired[dict[str, Any]]  # of a distillation: its `activations` and its `state_dict`
-    ema: NotRequired[dict[str, Any]]  # with `model.ema`: the `average` and the `trained` weights
+    # A distillation keeps its original's `activations` and `state_dict`.
+    original: NotRequired[dict[str, Any]]
+    ema: NotRequired[dict[str, Any]]  # With `model.ema`, it has the `average` and the `trained` weights.
 
 
 def about(content: dict[str, Any]) -> About:

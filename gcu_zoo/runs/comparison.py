@@ -10,14 +10,14 @@ from gcu_zoo.runs.upgrade import upgraded_comparison
 
 COMPARISON_FILE = "comparison.json"
 # A trial's setting has the activation's label under CONV, its version under ACTIVATION_CODE, and these.
-TASK = "task"  # the version of the training function
-PARAMS = "params."  # starts the entry of each key of the grid
-READ = "read"  # in a trial's result: the files and the variables that it read, each with its digest
+TASK = "task"  # This entry has the version of the training function.
+PARAMS = "params."  # The entry of each key of the grid starts so.
+READ = "read"  # Under this, a trial's result has the files and variables that it read, each with its digest.
 
 
 @dataclass
 class ComparisonRecord:
-    name: str  # of the training function
+    name: str  # This is the training function's name.
     metric: str = ""
     mode: str = ""
     select: str | None = None
@@ -27,7 +27,7 @@ class ComparisonRecord:
     detect: float | None = None
     paired: bool = False
     anytime: bool = False  # Seeds were added until it was decided, by this call or an earlier one.
-    ranges: dict[str, list[float]] = field(default_factory=dict)  # those of `tune`
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # `tune` gave these.
     # Where tries on a seed of their own choose a point: the identity of each point's entries.
     tried_points: list[str] = field(default_factory=list)
     task: str = ""

@@ -17,9 +17,9 @@ from gcu_zoo.runs.upgrade import upgraded_record
 from gcu_zoo.yaml_files import read_yaml
 
 CONFIG_FILE = "config.yaml"
-RECORD_FILE = "run.json"  # the id, the seed and the setting, written when the run starts
-RESULT_FILE = "result.json"  # written last: its presence means that the run has ended
-TRIAL_FILE = "trial.json"  # the seed and the setting that a sweep expects here
+RECORD_FILE = "run.json"  # It has the id, the seed and the setting, and is written when the run starts.
+RESULT_FILE = "result.json"  # It is written last, so its presence means that the run has ended.
+TRIAL_FILE = "trial.json"  # It has the seed and the setting that a sweep expects here.
 METRICS_FILE = "metrics.csv"
 CHECKPOINT_FILE = "checkpoints/last.ckpt"
 CONFUSION_TABLE, CONFUSION_PICTURE = "confusion_matrix.csv", "confusion_matrix.png"
@@ -163,7 +163,7 @@ class RunFolder:
                 with replacing(file) as partial:
                     partial.write_bytes(content)
         for path in missing:
-            with suppress(OSError):  # a folder that another run has begun to use stays
+            with suppress(OSError):  # A folder that another run has begun to use stays.
                 path.rmdir() if path.is_dir() else path.unlink()
 
     def _read(self, file: Path, has_batch_norm: bool | None) -> dict[str, Any] | None:

@@ -13,12 +13,13 @@ Setting = Mapping[str, Any]
 CONV, DENSE = "model.conv_activation", "model.dense_activation"
 EPOCHS, PRECISION = "trainer.max_epochs", "trainer.precision"
 GLOBAL_BATCH = "global_batch_size"
-NORM_BATCH = "norm_batch_size"  # the images that batch norm sees at once, where that isn't the global batch
-HISTORY = "continued_from"  # set on a run whose setting changed on the way
+NORM_BATCH = "norm_batch_size"  # Batch norm sees so many images at once, where that isn't the global batch.
+HISTORY = "continued_from"  # This is set on a run whose setting changed on the way.
 CALLBACKS = "trainer.callbacks"
 # The fingerprints of the user's own activations, and of the rest of their code that a run uses.
 ACTIVATION_CODE, CODE = "activation_code", "code"
-USER_CODE = "user_code"  # beside the setting: what tells whether a run of another release had the same code
+# This lies beside the setting, and tells whether a run of another release had the same code.
+USER_CODE = "user_code"
 
 # Every setting has these.
 BASIC_KEYS = (

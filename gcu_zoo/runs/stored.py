@@ -37,15 +37,17 @@ Curve = dict[float, float]
 @dataclass
 class Run:
     folder: Path
-    status: str  # finished, diverged or failed; "failed" is any run without a readable result
-    setting: Setting | None = None  # in its comparable form
+    status: str  # It is finished, diverged or failed. Any run without a readable result has failed.
+    setting: Setting | None = None  # It is in its comparable form.
     seed: int | None = None
     result: Mapping[str, Any] = field(default_factory=dict)
     problem: str = ""
-    curves: dict[str, Curve] = field(default_factory=dict)  # by step; validation by epoch from 1
+    # A curve goes by step, but a validation curve by epoch, from 1.
+    curves: dict[str, Curve] = field(default_factory=dict)
     damaged: bool = False  # It has ended, and its result can't be read.
     crashed: bool = False  # It is known to have ended in an error, and so isn't just unfinished.
-    record: Mapping[str, Any] = field(default_factory=dict)  # the file that gave its setting, as stored
+    # This is the content of the file that gave its setting.
+    record: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_trial(self) -> bool:

@@ -24,7 +24,7 @@ from gcu_zoo.runs.setting import (
 )
 from gcu_zoo.yaml_files import read_yaml
 
-Record = Mapping[str, Any]  # the content of a run.json or a result.json
+Record = Mapping[str, Any]  # A record is the content of a run.json or a result.json.
 
 # Entries that settings lacked
 

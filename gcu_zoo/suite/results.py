@@ -40,14 +40,14 @@ _NAMES = (
 # The identity makes a network linear. It shows how much of a score is owed to any activation at all.
 RIVALS: dict[str, Any] = {**{name: name for name in _NAMES}, "identity": nn.Identity}
 CHECKED_SEEDS = 3
-_CHECK_MARGIN = 4  # in standard errors
+_CHECK_MARGIN = 4  # The references stand while this machine's figure is within so many standard errors.
 
 
 @dataclass
 class Results:
     entries: dict[str, Entry] = field(default_factory=dict)
-    pictures: dict[str, Tensor] = field(default_factory=dict)  # from the first seed that finished
-    problems: dict[str, str] = field(default_factory=dict)  # of the activations that have no entry
+    pictures: dict[str, Tensor] = field(default_factory=dict)  # Each is from the first seed that finished.
+    problems: dict[str, str] = field(default_factory=dict)  # These say why an activation has no entry.
 
 
 def train(task: Task, activations: Mapping[str, Any], folder: Path, jobs: int) -> Results:

@@ -126,7 +126,7 @@ def _work(task: Task, activations: int, shipped: Results) -> tuple[int, float]:
     """How many trials the task has, and the seconds that one took where the references were measured."""
     trials = activations * (task.arguments["tries"] + task.arguments["seeds"])
     seconds = [entry.seconds for entry in shipped.entries.values() if entry.seconds]
-    return trials + CHECKED_SEEDS * bool(trials and seconds), fmean(seconds or [1])
+    return trials + CHECKED_SEEDS * bool(trials and seconds), min(seconds, default=1)
 
 
 def _labelled(names: Sequence[str]) -> dict[str, Any]:

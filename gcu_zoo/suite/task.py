@@ -18,7 +18,7 @@ from gcu_zoo.report.question import metric_mode
 from gcu_zoo.user_code import import_user_code
 
 SHIPPED = "photo", "series", "helmholtz", "burgers", "parity", "table", "cnn", "resnet", "transformer"
-PICTURE_FILE = "picture.pt"  # what a trial saves for the task's `draw`
+PICTURE_FILE = "picture.pt"  # A trial saves this for the task's `draw`.
 _DEFAULTS = {"tries": 16, "seeds": 8}
 _NEEDED, _OPTIONAL = ("metric", "select", "tune"), ("mode", "select_mode", *_DEFAULTS)
 

@@ -55,6 +55,7 @@ def _fit(arguments: list[str], environment: dict[str, str], log_file: Path) -> N
             os.dup2(log.fileno(), stream.fileno())
     sys.argv[1:] = arguments
     try:
-        runpy.run_module("gcu_zoo", run_name="__main__")  # as `python -m gcu_zoo` in a process of its own
+        # This is what `python -m gcu_zoo` does in a process of its own.
+        runpy.run_module("gcu_zoo", run_name="__main__")
     finally:
         wandb.teardown()  # W&B leaves this to atexit, which a forked process doesn't run.

@@ -50,10 +50,9 @@ class Plan:
     jobs: list[Job]
     environment: dict[str, str]
     notes: list[str]
-    other_runs: int  # in the folder, and not among these trials
-    at_seeds: Callable[
-        [Sequence[tuple[SweepTrial, int]]], "Plan"
-    ]  # plans some of its settings at other seeds
+    other_runs: int  # So many runs in the folder are not among these trials.
+    # This plans some of its settings at other seeds.
+    at_seeds: Callable[[Sequence[tuple[SweepTrial, int]]], "Plan"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class _Needs:
     """What a trial asks of the machine."""
 
     ranks: int
-    gpus: int  # how many it can see; 0 off CUDA
+    gpus: int  # It can see so many GPUs, and none where it doesn't use CUDA.
     names_its_gpus: bool
     automatic_precision: bool
 

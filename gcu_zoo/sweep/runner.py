@@ -25,7 +25,7 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP"
 @dataclass
 class _Attempt:
     trial: SweepTrial
-    claim: FileLock  # keeps another sweep of the same folder away from this trial
+    claim: FileLock  # This keeps another sweep of the same folder away from this trial.
     process: subprocess.Popen[bytes] | ForkedFit | None = None
     log_start: int = 0
     waited: bool = False
@@ -44,7 +44,8 @@ class Runner:
         """Run until every trial has ended, or return the signal that stopped them."""
         with ExitStack() as stack:
             for number in STOP_SIGNALS:
-                if (before := signal.getsignal(number)) != signal.SIG_IGN:  # nohup stays in force
+                # What nohup has set stays in force.
+                if (before := signal.getsignal(number)) != signal.SIG_IGN:
                     signal.signal(number, lambda received, _: self.signals.append(received))
                     stack.callback(signal.signal, number, before)
             self.display = stack.enter_context(closing(Display(self.trials, len(self.jobs))))
@@ -128,7 +129,7 @@ class Runner:
     def _stop_all(self) -> None:
         processes = [attempt.process for attempt in self.active.values() if attempt.process]
         if processes and signal.SIGINT in self.signals:
-            time.sleep(1)  # Ctrl-C reached the trials too: let them take it before a second signal comes
+            time.sleep(1)  # Ctrl-C reached the trials too: let them take it before a second signal comes.
         for process in processes:
             process.terminate()
         deadline = time.monotonic() + STOP_SECONDS

@@ -13,20 +13,20 @@ from gcu_zoo.runs.setting import USER_CODE, Setting, identity
 from gcu_zoo.runs.stored import Run, read_run
 from gcu_zoo.runs.upgrade import with_code_of
 
-_LONGEST_ROW = 100_000  # in bytes, of metrics.csv
+_LONGEST_ROW = 100_000  # A row of metrics.csv has at most so many bytes.
 
 
 @dataclass(eq=False)
 class SweepTrial:
     folder: Path
-    args: list[str]  # for `fit`
+    args: list[str]  # These go to `fit`.
     setting: Setting
     seed: int
-    status: str = "waiting"  # or finished, diverged, failed
+    status: str = "waiting"  # It later becomes finished, diverged or failed.
     note: str = ""
     warnings: Sequence[str] = ()
-    user_code: dict[str, Any] = field(default_factory=dict)  # as in the record of a run
-    forks: bool = False  # whether it may start from a process that has the libraries loaded
+    user_code: dict[str, Any] = field(default_factory=dict)  # This is as in the record of a run.
+    forks: bool = False  # If true, it may start from a process that has the libraries loaded.
 
     @property
     def arguments(self) -> list[str]:

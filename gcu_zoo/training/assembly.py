@@ -23,7 +23,7 @@ from gcu_zoo.training.trainer import ZooTrainer, build_trainer
 _LOG_LEVELS = {
     "lightning.pytorch": logging.WARNING,
     "lightning.fabric": logging.WARNING,
-    "lightning.pytorch.profilers": logging.INFO,  # they print their report through it
+    "lightning.pytorch.profilers": logging.INFO,  # The profilers print their report through this logger.
 }
 
 
@@ -54,7 +54,7 @@ def quiet_lightning() -> Iterator[None]:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(level)
         stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", message=".*sync_dist=True")  # ScoreCounter sums over the ranks
+        warnings.filterwarnings("ignore", message=".*sync_dist=True")  # ScoreCounter sums over the ranks.
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", module=r"lightning\.", category=FutureWarning)
         yield
@@ -84,7 +84,8 @@ def _build_model(run: RunDescription, data: ImageData) -> Classifier:
         raise InputError("model.match differs from this checkpoint's: use it as --model.weights.")
     load_state(model.network, checkpoint.network_state, str(checkpoint.path))
     model.on_load_checkpoint(checkpoint.content)
-    if run.command != "fit" and activation_choice(arguments) != activation_choice(trained):  # `fit` refuses
+    # `fit` refuses this case elsewhere.
+    if run.command != "fit" and activation_choice(arguments) != activation_choice(trained):
         warn_of_other_activations()
     return model
 

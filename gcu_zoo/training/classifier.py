@@ -41,7 +41,7 @@ Batch = tuple[Tensor, Tensor]
 # Reading the loss waits for the device and for the other ranks, so it isn't done at every step.
 LOSS_CHECK_INTERVAL = 50
 EQUAL_START_IMAGES = 32
-AUXILIARY_WEIGHT = 0.3  # of the extra heads that GoogLeNet and Inception run in training, as in the former
+AUXILIARY_WEIGHT = 0.3  # GoogLeNet and Inception run extra heads in training, and GoogLeNet weights them so.
 
 
 class Diverged(RuntimeError):
@@ -99,7 +99,7 @@ class Classifier(LightningModule):
         conv_activation: str | None = None,
         dense_activation: str | None = None,
         activation_args: dict[str, Any] | None = None,
-        sites: Any = None,  # were it typed as int or str, jsonargparse would read the slice 1:3 as 63
+        sites: Any = None,  # Were it typed as int or str, jsonargparse would read the slice 1:3 as 63.
         norm_scale: float | str = "auto",
         match: bool | None = None,
         init_scale: float | None = None,
@@ -161,7 +161,7 @@ class Classifier(LightningModule):
         self._set_normalisation(start.mean, start.std)
         self.register_buffer("loss_weights", None, persistent=False)
         if compile:
-            self.network.compile()  # in place, so the state_dict keeps its keys
+            self.network.compile()  # It compiles in place, so the state_dict keeps its keys.
 
         self.train_counter = ScoreCounter(num_classes, confusion=False)
         self.evaluation_counter = ScoreCounter(num_classes)
@@ -204,7 +204,7 @@ class Classifier(LightningModule):
                 f"the data has {data.num_classes} classes and the model {self.hparams['num_classes']}:"
                 " build it with Classifier(classes=data.classes, image_size=data.image_size)."
             )
-        self._teacher = None  # the network may move to another device, or get new norm layers
+        self._teacher = None  # The network may move to another device, or get new norm layers.
         if (
             self.trainer.strategy.root_device.type == "mps"
         ):  # Its channels-last batch norm has wrong gradients.
@@ -259,7 +259,7 @@ class Classifier(LightningModule):
         self._backbone.set_frozen(self.current_epoch < self.hparams["freeze_epochs"], skip_gradients=alone)
         keep_statistics(self.network, self._frozen_norms, self.hparams["freeze_norm_statistics"] is True)
         if self.hparams["distil"]:
-            self.network.eval()  # as the original is: no dropout, and batch norm's statistics stay
+            self.network.eval()  # As in the original, there is no dropout, and batch norm's statistics stay.
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._backbone.drop_gradients_if_frozen()
@@ -278,7 +278,8 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, targets = batch
-        labels = targets.argmax(1) if targets.ndim > 1 else targets  # a mixed image counts as its larger part
+        # A mixed image counts as its larger part.
+        labels = targets.argmax(1) if targets.ndim > 1 else targets
         if self.hparams["distil"]:
             return self._distillation_step((images, labels), self.train_counter)
         logits, *auxiliary = (output.float() for output in tree_leaves(self(images)) if output is not None)
@@ -392,10 +393,10 @@ class Classifier(LightningModule):
 
     def _log(self, metrics: dict[str, float]) -> None:
         if self.trainer.state.fn != "fit":
-            self.log_dict(metrics)  # what Trainer.validate and Trainer.test return
+            self.log_dict(metrics)  # Trainer.validate and Trainer.test return these.
             return
         for name, value in metrics.items():
-            self.log(name, value, logger=False)  # for callbacks that monitor it
+            self.log(name, value, logger=False)  # A callback may monitor it.
             if name in ("train/loss", "val/acc"):
                 self._show(name, value)
         log_scalars(self.trainer, metrics, self.last_epoch)

@@ -79,7 +79,7 @@ def convert_activations(
             install(converted, calls, prepare(converted, calls, request)[1])
             conversion = fit_to_original(converted, original, calls, sample)
             if epochs:
-                from gcu_zoo.training.distiller import distil  # Lightning takes seconds to import
+                from gcu_zoo.training.distiller import distil  # Lightning takes seconds to import.
 
                 lr = distillation_lr(original.state_dict()) if lr is None else lr
                 distil(converted, reader, calls, batches, sample, epochs=epochs, lr=lr)

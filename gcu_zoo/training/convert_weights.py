@@ -32,7 +32,7 @@ from gcu_zoo.zoo.base_model import BaseModel
 from gcu_zoo.zoo.checkpoints import OWN_ACTIVATION_KEY
 from gcu_zoo.zoo.publishing import check_storage, publish_weights, to_store
 
-_CHECKED_IMAGES = 256  # after a distillation
+_CHECKED_IMAGES = 256  # After a distillation, the error is measured on so many.
 
 
 def convert_weights(
@@ -59,7 +59,7 @@ def convert_weights(
     config = _config(source, choice, epochs, out)
     run = describe_fit(flags, [config])
     if differences and not model_name(run.config["model"]["arch"]).startswith(timm_models.PREFIX):
-        raise InputError(f"--differences is for timm's models, and {source} is not one.")  # before the work
+        raise InputError(f"--differences is for timm's models, and {source} is not one.")
     if not (weights := _distilled(run, max_error) if epochs else _converted(run, source, max_error)):
         return None
     return publish_weights(to_store(weights, source, differences=differences), out, fp16=fp16, public=public)
@@ -101,7 +101,7 @@ def _distilled(run: RunDescription, max_error: float) -> Weights | None:
         )
     if rank_zero_only.rank:  # type: ignore[attr-defined]
         return None
-    assert run.folder and model.original  # `fit` has checked
+    assert run.folder and model.original  # `fit` has checked both.
     weights = read_weights(run.folder.path)
     model.network.load_state_dict(weights.state_dict)
     # A small folder has too few held-out images to go by, so its figure is that of the images it trained on.
@@ -122,7 +122,7 @@ def _converted(run: RunDescription, source: str, max_error: float) -> Weights:
     built = assemble(run)
     model, data = built.model, built.data
     model.prepare_fit(data, [])
-    assert model.original  # `prepare_fit` has checked
+    assert model.original  # `prepare_fit` has checked this.
     model.to(built.trainer.strategy.root_device)
     batches = (model.normalise(images.to(model.device)) for images, _ in data.train_dataloader())
     conversion = model.original.convert(model.network, batches)

@@ -191,7 +191,8 @@ class ImageData(LightningDataModule):
     def check_framing(self, is_new_run: bool = True) -> None:
         """Refuse images that a default would crop by half or turn black. A started run is only warned."""
         images, faults = self._source.images, []
-        if not self._is_resize_chosen and self.dataset != UNLABELLED:  # there no label depends on the margins
+        # Without labels, cropping can't cut off what one depends on.
+        if not self._is_resize_chosen and self.dataset != UNLABELLED:
             faults.append((crop_fault(images), is_new_run))
         faults.append((range_fault(images, self.framing.pixel_range), is_new_run and not self.pixel_range))
         for fault, is_refused in faults:
@@ -206,7 +207,8 @@ class ImageData(LightningDataModule):
             self.check_framing(is_new_run=stage in ("fit", None))
         if not self.is_streamed:
             self._resident_pixels()
-        elif stage in ("fit", None):  # a bad training image shows in the first epoch, these only after it
+        elif stage in ("fit", None):
+            # A bad training image shows in the first epoch, but a held-out one only after it.
             held_out = [indices for split, indices in self._splits.items() if split != "train"]
             self._source.images.check_readable(
                 np.unique(np.concatenate(held_out)), self.framing, self._workers

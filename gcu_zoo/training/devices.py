@@ -19,7 +19,7 @@ _MAY_BE_A_GPU = ("auto", "gpu", "cuda", "mps")
 @dataclass(frozen=True)
 class Devices:
     on_cuda: bool
-    indices: list[int]  # of the devices on each node
+    indices: list[int]  # These number the devices on each node.
     nodes: int
 
 
@@ -55,7 +55,7 @@ def device_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
         arguments["accelerator"] = "cpu"
     if layout := launched_layout():
         arguments["num_nodes"] = layout[0]
-    if config["devices"] == "auto":  # not every GPU, which would change the batch size unasked
+    if config["devices"] == "auto":  # Taking every GPU would change the batch size unasked.
         arguments["devices"] = layout[1] if layout else 1
     if config["sync_batchnorm"] and not uses_cuda(config):
         warnings.warn("sync_batchnorm needs CUDA, so each process keeps its own statistics.", stacklevel=2)

@@ -37,7 +37,7 @@ def distil(
     is_loader = as_batches(batches) is batches and not isinstance(batches, Iterator) and length_hint(batches)
     trainer = Trainer(
         accelerator="cpu",  # It moves nothing, so the networks stay on their device, whichever that is.
-        plugins=[LightningEnvironment()],  # one process, in a SLURM job too
+        plugins=[LightningEnvironment()],  # This keeps it to one process, in a SLURM job too.
         max_epochs=epochs,
         logger=False,
         enable_checkpointing=False,

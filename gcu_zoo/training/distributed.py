@@ -137,7 +137,7 @@ def is_child_rank(trainer: Trainer) -> bool:
 def kill_child_ranks(trainer: Trainer) -> None:
     children = getattr(trainer.strategy.launcher, "procs", [])
     while children:
-        children.pop().kill()  # taken off the list that the launcher watches
+        children.pop().kill()  # It is first taken off the list that the launcher watches.
 
 
 @contextmanager
@@ -157,7 +157,7 @@ class _TimmSyncBatchNorm(LayerSync):
         return convert_sync_batchnorm(model)
 
     def revert(self, model: nn.Module) -> nn.Module:
-        return model  # in eval mode a SyncBatchNorm is an ordinary one
+        return model  # In eval mode a SyncBatchNorm is an ordinary one.
 
 
 def keep_activations_in_sync_batchnorm(trainer: Trainer) -> None:

@@ -94,7 +94,8 @@ def _fit(run: RunDescription, heard: RunWarnings) -> dict[str, Any]:
     if trainer.is_global_zero:
         _conclude(plan, result, run.config["publish_to"])
     elif result["status"] != FINISHED and is_child_rank(trainer):
-        raise SystemExit(0)  # or Lightning's launcher would kill rank 0 before it has written the result
+        # Otherwise Lightning's launcher would kill rank 0 before it has written the result.
+        raise SystemExit(0)
     return result
 
 
@@ -117,7 +118,7 @@ def _run(run: RunDescription, built: Assembly, plan: RunPlan, heard: RunWarnings
             if trainer.is_global_zero:
                 _claim_folder(run, built, plan, held)
         opening = OnceAccepted(partial(_open_run, run, built, plan, held))
-        trainer.callbacks.insert(0, opening)  # before any that logs
+        trainer.callbacks.insert(0, opening)  # It must come before any callback that logs.
         saving = EpochCheckpoint(plan, run.config, metrics, timer, kept)
         mistakes = Mistakes()
         trainer.callbacks += [EpochSeeds(run.seed), heard, mistakes, timer, kept, saving]
@@ -160,7 +161,8 @@ def _open_run(run: RunDescription, built: Assembly, plan: RunPlan, held: ExitSta
 def _write_first_files(run: RunDescription, built: Assembly, plan: RunPlan, held: ExitStack) -> None:
     """The first writes to the folder and to W&B."""
     folder, trainer, given = plan.folder, built.trainer, run.config["trainer"]
-    folder.result_file.unlink(missing_ok=True)  # that of a shorter run, which this one extends
+    # A shorter run, which this one extends, may have left its result.
+    folder.result_file.unlink(missing_ok=True)
     write_json(folder.record_file, plan.record)
     if plan.is_new and run.checkpoint and given["enable_checkpointing"] is not False:
         # A branch that is stopped in its first epoch resumes from this.
@@ -184,7 +186,7 @@ def _train_and_score(
     try:
         start = run.checkpoint.path if run.checkpoint else None
         trainer.fit(model, datamodule=built.data, ckpt_path=start, weights_only=True)
-        opening.call()  # where every epoch was trained already, and only the scoring is left
+        opening.call()  # This is needed where every epoch was trained already, and only the scoring is left.
         if support:
             support.finish(trainer, model, built.data, run.seed)
         file = plan.folder.checkpoint_file

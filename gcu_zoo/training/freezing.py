@@ -41,7 +41,7 @@ def keep_statistics(network: nn.Module, names: Collection[str], every_batch_norm
     """Have those layers use their running statistics, and not update them, until the next `train()`."""
     for name, layer in network.named_modules():
         if name in names or (every_batch_norm and isinstance(layer, BatchNorm)):
-            layer.training = False  # not `eval()`, which would reach the dropout inside timm's layers
+            layer.training = False  # `eval()` would reach the dropout inside timm's layers too.
 
 
 def require_backbone_epochs(freeze_epochs: int, epochs: float) -> None:

@@ -17,7 +17,7 @@ from gcu_zoo.training.rmsprop import RMSprop
 
 OPTIMIZERS = ("adamw", "muon", "rmsprop", "sgd")
 SCHEDULES = ("constant", "cosine", "one_cycle")
-LR_SCALE = "lr_scale"  # a parameter group's factor on the rate
+LR_SCALE = "lr_scale"  # Under this key, a parameter group has its factor on the rate.
 WARM_UP_FRACTION = 0.3
 WARM_UP_START = 1 / 25
 
@@ -68,7 +68,7 @@ class Optimization:
         groups = self._parameter_groups(network)
         if self.backbone_lr_scale != 1:
             groups = _with_slower_backbone(groups, set(backbone), self.backbone_lr_scale)
-        if self.optimizer == "rmsprop":  # with Keras's constants, as in the paper
+        if self.optimizer == "rmsprop":  # It has Keras's constants, as in the paper.
             momentum = self.momentum or 0
             return RMSprop(groups, self.lr, alpha=0.9, eps=1e-7, momentum=momentum, foreach=True)
         momentum = 0.9 if self.momentum is None else self.momentum

@@ -25,7 +25,7 @@ from gcu_zoo.training.network import ModelConfig, activation_choice, create_netw
 @dataclass
 class Original:
     network: nn.Module
-    config: ModelConfig  # that builds it
+    config: ModelConfig  # This builds the original network.
 
     @classmethod
     def restored(cls, saved: dict[str, Any], config: ModelConfig) -> "Original":

@@ -32,7 +32,7 @@ from gcu_zoo.wandb_start import check_wandb_mode
 
 _MONITORS = "train/loss", "train/acc", *(f"val/{name}" for name in METRICS.values())
 
-_remembered_data = lru_cache(maxsize=4)(ImageData)  # a sweep checks many runs on the same images
+_remembered_data = lru_cache(maxsize=4)(ImageData)  # A sweep checks many runs on the same images.
 _GRADIENT_IMAGES = 8
 
 
@@ -93,7 +93,7 @@ def _planned_epochs(built: Assembly) -> float:
 def warn_of_gradients(model: Classifier, data: ImageData) -> None:
     """Compare the first gradients with those of the same network under its own activations."""
     config = model.hparams
-    if activation_choice(config) == UNTOUCHED or model.original:  # those weights are yet to be converted
+    if activation_choice(config) == UNTOUCHED or model.original:  # Those weights are yet to be converted.
         return
     with torch.random.fork_rng([]):
         untouched = create_network({**config, **UNTOUCHED})

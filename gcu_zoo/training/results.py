@@ -30,7 +30,7 @@ def scored_split(built: Assembly) -> str:
 def score_last_epoch(built: Assembly) -> None:
     trainer, model, data = built.trainer, built.model, built.data
     logged = set(model.scores)
-    loggers, trainer.loggers = trainer.loggers, []  # Lightning would log under the next epoch's number
+    loggers, trainer.loggers = trainer.loggers, []  # Lightning would log under the next epoch's number.
     try:
         if "val" not in model.scores and trainer.limit_val_batches:
             trainer.validate(model, datamodule=data, verbose=False)

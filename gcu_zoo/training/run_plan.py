@@ -31,7 +31,7 @@ from gcu_zoo.training.network import activation_choice
 from gcu_zoo.training.run_code import user_code_record
 from gcu_zoo.training.trainer import RUNS_FOLDER
 
-Record = Mapping[str, Any]  # a run's id, seed and setting; empty where they are unknown
+Record = Mapping[str, Any]  # A record has a run's id, seed and setting. It is empty where they are unknown.
 Changes = dict[str, tuple[Any, Any]]
 
 # What can change though no flag asked for it: the keys that would have asked, and what to do.
@@ -52,9 +52,9 @@ _UNASKED = {
 @dataclass(frozen=True)
 class RunPlan:
     folder: RunFolder
-    record: dict[str, Any]  # the content of run.json
+    record: dict[str, Any]  # This is the content of run.json.
     is_new: bool
-    result: dict[str, Any] | None = None  # where the run has already ended
+    result: dict[str, Any] | None = None  # It is set where the run has already ended.
 
 
 def plan_run(run: RunDescription, setting: Setting, has_batch_norm: bool, parameters: int) -> RunPlan:
@@ -78,7 +78,7 @@ def plan_run(run: RunDescription, setting: Setting, has_batch_norm: bool, parame
             raise InputError(f"{checkpoint.path} has had {epochs} epochs: raise --{EPOCHS}.")
         _check_branch(run, checkpoint, setting, changes if started else {})
         now["setting"] = _with_history(run, started, setting, changes)
-    run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # a W&B agent hands out the id
+    run_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)  # A W&B agent hands out the id.
     name = "-".join([time.strftime("%Y%m%d-%H%M%S"), setting["model.arch"], setting[CONV], run_id])
     root = user_path(run.config["trainer"]["default_root_dir"] or RUNS_FOLDER)
     folder = folder or RunFolder(root / re.sub(r"[^\w.-]", "_", name))

@@ -70,5 +70,5 @@ def _weights_digest(run: RunDescription) -> str | None:
     if not (source := run.config["model"]["weights"]):
         return None
     if run.checkpoint and source == run.checkpoint.about["config"]["model"]["weights"]:
-        return run.checkpoint.about["run"]["setting"]["model.weights"]  # the source may be gone by now
+        return run.checkpoint.about["run"]["setting"]["model.weights"]  # The source may be gone by now.
     return starting_weights(source).sha256[:16]

@@ -32,10 +32,10 @@ def starting_weights(source: str) -> Weights:
 @dataclass(frozen=True)
 class Start:
     network: nn.Module
-    mean: Sequence[float]  # to normalise its input by
+    mean: Sequence[float]  # Its input is normalised by these two.
     std: Sequence[float]
-    origin: Any  # a checkpoint's `base_model` and `started_from`, where it has them
-    original: Original | None = None  # set where the weights are yet to be converted
+    origin: Any  # This has a checkpoint's `base_model` and `started_from`, where it has them.
+    original: Original | None = None  # It is set where the weights are yet to be converted.
 
 
 def default_match(config: ModelConfig) -> bool:
@@ -74,13 +74,13 @@ def starting_network(config: ModelConfig) -> Start:
     start = _plain_start(own)
     with torch.random.fork_rng([]):
         network = create_network(config)
-    if repr(network) == repr(start.network):  # `relu` for `native` may be the same network
+    if repr(network) == repr(start.network):  # `relu` for `native` may be the same network.
         return start
     trained = start.network.state_dict()
     fitting = {
         k: v for k, v in network.state_dict().items() if k not in trained or trained[k].shape != v.shape
     }
-    network.load_state_dict(trained | fitting, strict=False)  # the activations' own tensors differ
+    network.load_state_dict(trained | fitting, strict=False)  # The activations' own tensors differ.
     return replace(start, network=network, original=Original(start.network, own))
 
 
@@ -122,7 +122,7 @@ def _plain_start(config: ModelConfig) -> Start:
         state |= {key: fresh[key] for key in head_keys(network, config)}
         warnings.warn("the classes differ from those of model.weights, so the head is new.", stacklevel=2)
     if replaced:
-        state = {key: state.get(key, value) for key, value in fresh.items()}  # learnable activations differ
+        state = {key: state.get(key, value) for key, value in fresh.items()}  # Learnable activations differ.
     load_state(network, state, "model.weights")
     origin = _origin(weights.base_model, as_starting_point(weights, config["weights"]))
     return Start(network, weights.mean, weights.std, origin)
@@ -154,7 +154,7 @@ def _after_replacement(weights: Weights, config: ModelConfig) -> dict[str, Tenso
     own = {**weights.model_args, "num_classes": len(weights.classes), "image_size": weights.image_size}
     trained = create_network(own)
     trained.load_state_dict(weights.state_dict)
-    if repr(trained) != repr(create_network(own | activation_choice(config))):  # `relu` may be `native`
+    if repr(trained) != repr(create_network(own | activation_choice(config))):  # `relu` may be `native`.
         warn_of_other_activations()
     with warnings.catch_warnings(action="ignore"):
         _swap_activations(trained, config, weights.image_size)

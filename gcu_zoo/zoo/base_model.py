@@ -14,7 +14,7 @@ from gcu_zoo.models.registry import model_name
 
 @dataclass(frozen=True)
 class BaseModel:
-    name: str  # timm/<architecture>.<tag>
+    name: str  # It has the form timm/<architecture>.<tag>.
     license: str | None = None
 
     def __post_init__(self) -> None:
@@ -38,7 +38,8 @@ class BaseModel:
         import timm
 
         try:
-            name = model_name(self.name).removeprefix(timm_models.PREFIX)  # never a path or a repository
+            # The name is checked, so that it is never a path or a repository.
+            name = model_name(self.name).removeprefix(timm_models.PREFIX)
         except InputError as error:
             raise InputError(
                 f"{needed_by} needs {self.name}, which this timm lacks. Upgrade timm."
@@ -46,7 +47,7 @@ class BaseModel:
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"):
                 return timm.create_model(name, pretrained=True, cache_dir=cache_dir).eval()
-        except Exception as error:  # timm passes on the errors of whichever client downloads
+        except Exception as error:  # timm passes on the errors of whichever client downloads.
             raise InputError(
                 f"{needed_by} needs the weights of {self.name}, and timm can't get them: you may be offline."
                 " They are downloaded once, and then kept in the Hugging Face cache (HF_HOME)."

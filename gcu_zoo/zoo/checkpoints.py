@@ -29,7 +29,8 @@ _RECIPE_KEYS = {
     " gradient_clip_algorithm sync_batchnorm limit_train_batches limit_val_batches limit_test_batches",
 }
 _KEYS_IN_EFFECT = "freeze_norm_statistics", "weighted_smoothing"
-OWN_ACTIVATION_KEY = "activation_code_fingerprint"  # in the recipe, where the user registered an activation
+# The recipe has this key where the user registered an activation.
+OWN_ACTIVATION_KEY = "activation_code_fingerprint"
 _METRIC_KEYS = " ".join([*FIGURES, "split dataset epochs parameters"])
 _RESULT_KEYS = "seed processes hardware versions train_seconds train_samples"
 _SETTING_NAMES = {
@@ -80,7 +81,7 @@ def _base_model(about: dict[str, Any]) -> BaseModel | None:
 def _metrics(result: dict[str, Any]) -> dict[str, Any]:
     if result.get("status") != FINISHED:
         return {}
-    if result.get("dataset") == UNLABELLED:  # it was scored against its original's answers
+    if result.get("dataset") == UNLABELLED:  # It was scored against its original's answers.
         return _pick(result, "samples split epochs parameters") | {"agreement": result["accuracy"]}
     return _pick(result, _METRIC_KEYS)
 
@@ -88,7 +89,7 @@ def _metrics(result: dict[str, Any]) -> dict[str, Any]:
 def _load(path: Path) -> Any:
     with path.open("rb") as file:
         try:
-            if zipfile.ZipFile(file).testzip():  # torch.load doesn't check the checksums
+            if zipfile.ZipFile(file).testzip():  # torch.load doesn't check the checksums.
                 raise zipfile.BadZipFile
         except Exception as error:
             raise InputError(f"{path} is damaged, or not a checkpoint.") from error

@@ -20,8 +20,8 @@ def download(source: str) -> Path:
     repo, revision = _parse(source)
     with _explained(f"can't download {source}"):
         folder = Path(hf_hub_download(repo, CONFIG_FILE, revision=revision)).parent
-        read_config(folder, source)  # before the large file
-        hf_hub_download(repo, WEIGHTS_FILE, revision=folder.name)  # of the same commit
+        read_config(folder, source)  # A bad config is refused before the large file is downloaded.
+        hf_hub_download(repo, WEIGHTS_FILE, revision=folder.name)  # The weights must be of the same commit.
     return folder
 
 
@@ -94,6 +94,6 @@ def _explained(failure: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:  # the client passes on its HTTP library's errors, which have no common base
+    except Exception as error:  # The client passes on its HTTP library's errors, which have no common base.
         reason = next((text for kind, text in reasons.items() if isinstance(error, kind)), None)
         raise InputError(f"{failure}: {reason or ' '.join(str(error).split())}") from error

@@ -96,7 +96,7 @@ def to_store(weights: Weights, source: object, *, differences: bool) -> Weights:
     """The weights with their differences from the base if those are to be stored, and else without."""
     if not differences:
         return replace(weights, differences=None)
-    if weights.differences:  # rounded once already
+    if weights.differences:  # These weights have been rounded once already.
         return weights
     # A run that went on from another run's weights may not know how that one began.
     base_model = weights.base_model or BaseModel.of(weights.model_args["arch"])
@@ -118,7 +118,7 @@ def publish_weights(weights: Weights, destination: str, *, fp16: bool, public: b
         folder = Path(destination).expanduser()
         ships = folder.resolve().parent == SHIPPED_FOLDER.resolve()
         if ships and not weights.license and not weights.base_model:
-            weights = replace(weights, license="mit")  # the package's
+            weights = replace(weights, license="mit")  # That is the package's own licence.
         _write(folder, weights, fp16, address=folder.name if ships else None)
         return f"./{folder}" if str(folder).lower() in list_pretrained() else str(folder)
     address = destination if is_hub else wandb_artifacts.full_address(destination)
@@ -132,13 +132,13 @@ def publish_weights(weights: Weights, destination: str, *, fp16: bool, public: b
 
 
 def _rescored(weights: Weights, run: str | Path, fp16: bool, root: str | None) -> Weights:
-    from gcu_zoo.zoo.scoring import score  # torchmetrics takes seconds to import
+    from gcu_zoo.zoo.scoring import score  # torchmetrics takes seconds to import.
 
     with tempfile.TemporaryDirectory() as staging:
         write_published(Path(staging), weights, fp16)
         stored = read_weights(staging)
     figures = score(stored, run, root)
-    if "original_accuracy" in figures and not stored.base_model:  # scoring has found that it has one
+    if "original_accuracy" in figures and not stored.base_model:  # Scoring has found that it has one.
         stored.base_model = BaseModel.of(stored.model_args["arch"])
     stored.metrics |= figures | {"scored_as": stored.stored_dtype}
     return stored

@@ -109,7 +109,7 @@ def _listed_split(weights: Weights, name: object, root: str | None) -> tuple[Sou
     if "dataset" not in data or not {"accuracy", "split", "samples"} <= listed.keys():
         raise InputError(f"{name} lists no figures. Score it with `gcu-zoo test --model.weights`.")
     dataset, seed, split = dataset_name(data["dataset"]), data.get("split_seed", 0), listed["split"]
-    choice = LabelChoice.of(data | {"exact_labels": True})  # the classes are checked below
+    choice = LabelChoice.of(data | {"exact_labels": True})  # The classes are checked below.
     source = load_source(dataset, root, seed, choice)
     splits = assign_splits(source.parts, source.labels, data.get("val_fraction"), seed, source.groups)
     indices = splits.get(split, np.empty(0))

@@ -16,7 +16,7 @@ from gcu_zoo.zoo.loaded_model import labelled, replace_head, timm_config
 from gcu_zoo.zoo.loading import build_model, class_names, list_pretrained, read_shipped, shipped_config
 from gcu_zoo.zoo.weight_format import WEIGHTS_FILE
 
-default_cfgs: dict[str, Any] = {}  # timm looks this name up in the module of a function that it registers
+default_cfgs: dict[str, Any] = {}  # timm looks this name up in the module of a function that it registers.
 
 
 def register_with_timm() -> None:
@@ -39,7 +39,8 @@ def register_with_timm() -> None:
 def _listed_config(name: str) -> dict[str, Any]:
     config = shipped_config(name)
     return timm_config(Preprocess(**config["preprocessing"]), config["classes"]) | {
-        "file": str(loading.SHIPPED_FOLDER / name / WEIGHTS_FILE),  # so that timm lists it as pretrained
+        # With a file, timm lists it as pretrained.
+        "file": str(loading.SHIPPED_FOLDER / name / WEIGHTS_FILE),
         "license": config.get("license") or config.get("base_model", {}).get("license"),
     }
 

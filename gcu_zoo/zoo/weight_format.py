@@ -34,7 +34,7 @@ class Weights:
     """All that rebuilds a trained model. `model_args` has MODEL_KEYS, and `match` if that is on."""
 
     model_args: dict[str, Any]
-    state_dict: dict[str, torch.Tensor] = field(repr=False)  # in fp32
+    state_dict: dict[str, torch.Tensor] = field(repr=False)  # The tensors are in fp32.
     classes: list[str]
     image_size: int
     mean: tuple[float, ...]
@@ -42,12 +42,12 @@ class Weights:
     metrics: dict[str, Any]
     recipe: dict[str, Any]
     stored_dtype: str = "float32"
-    widened: bool = False  # stored in fp32, but from a file with fewer bits
-    framing: dict[str, Any] = field(default_factory=dict)  # as `framing_in` gives it
+    widened: bool = False  # If true, it is stored in fp32, but came from a file with fewer bits.
+    framing: dict[str, Any] = field(default_factory=dict)  # `framing_in` gives this.
     base_model: BaseModel | None = None
-    license: str | None = None  # where it isn't the base's
-    warnings: list[str] = field(default_factory=list)  # those of its run
-    differences: Differences | None = None  # what `state_dict` was rebuilt from
+    license: str | None = None  # It is set where it isn't the base's.
+    warnings: list[str] = field(default_factory=list)  # Its run gave these.
+    differences: Differences | None = None  # `state_dict` was rebuilt from these.
 
     def __post_init__(self) -> None:
         """Raises ValueError or TypeError for fields that we can't have written."""
@@ -167,7 +167,7 @@ def read_published(folder: Path, source: object, cache_dir: str | Path | None = 
             **{key: config["preprocessing"][key] for key in ("image_size", "mean", "std")},
             framing=config["preprocessing"],
         )
-        if "differences" in config:  # `weights` has widened its tensors
+        if "differences" in config:  # `weights` has widened its tensors.
             weights.differences = Differences(safetensors.torch.load(content), **config["differences"])
     except (KeyError, TypeError, ValueError, AttributeError, safetensors.SafetensorError) as error:
         raise damaged(source, error) from error
@@ -205,8 +205,9 @@ def _serialise(state_dict: dict[str, torch.Tensor], fp16: bool) -> bytes:
     def stored(key: str, tensor: torch.Tensor) -> torch.Tensor:
         # A batch norm's variance can pass fp16's 65504. Such a tensor stays as it is.
         halve = fp16 and tensor.is_floating_point() and bool(tensor.half().isfinite().all())
-        halve &= not key.endswith("matched_constants")  # their terms nearly cancel, and they are few
+        halve &= not key.endswith("matched_constants")  # Their terms nearly cancel, and they are few.
         dtype = torch.float16 if halve else tensor.dtype
-        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)  # a copy unties shared ones
+        # A copy unties shared ones.
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     return safetensors.torch.save({key: stored(key, tensor) for key, tensor in state_dict.items()})

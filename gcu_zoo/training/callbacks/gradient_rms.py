@@ -116,7 +116,7 @@ class GradientRMS(Callback):
             log_picture_file(trainer, "plots/grad_rms", path)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if trainer.state.fn == "fit":  # the plot matters most when training has blown up
+        if trainer.state.fn == "fit":  # The plot matters most when training has blown up.
             self.on_fit_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def _named(names: list[str], layers: Any) -> list[str]:
     try:
         if type(layers) is not int:
             return [names[at] for at in sorted(select(names, parse_sites(layers)))]
-    except InputError:  # its message speaks of activation sites
+    except InputError:  # Its message speaks of activation sites.
         pass
     shown = ", ".join(names if len(names) <= 12 else [*names[:6], "…", *names[-6:]]) or "none"
     raise InputError(

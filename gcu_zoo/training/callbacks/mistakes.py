@@ -18,13 +18,14 @@ from gcu_zoo.training.datamodule import ImageData
 
 MISTAKES_PICTURE = "mistakes.png"
 COLUMNS, ROWS = 6, 4
-_SIDE, _GAP, _LINE = 176, 14, 18  # in pixels: an image, the space around it, and a line of text
+# These are the pixels of an image, of the space around it, and of a line of text.
+_SIDE, _GAP, _LINE = 176, 14, 18
 _RED, _GREY = "#b2182b", "#666666"
 
 
 class Mistake(NamedTuple):
     log_odds: float  # of the wrong answer. Probabilities would tie, as the surest ones all round to 1.
-    image: int  # its index in the data
+    image: int  # This is its index in the data.
     label: int
     answer: int
 
@@ -45,7 +46,7 @@ class Mistakes(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
-        if outputs is not None:  # the logits, which unlabelled images don't have
+        if outputs is not None:  # Unlabelled images give no logits.
             top, answers = outputs.max(1)
             others = outputs.scatter(1, answers[:, None], -torch.inf).logsumexp(1)
             self._batches[self._split].append((top - others, batch[1], answers))
@@ -55,7 +56,7 @@ class Mistakes(Callback):
 
     def sheet(self, trainer: Trainer, data: ImageData, split: str) -> Image.Image | None:
         """Every rank must call it. Rank 0 gets the sheet, if the split has labels."""
-        evaluated = split if split in self._batches else "val"  # `val` may be the test split
+        evaluated = split if split in self._batches else "val"  # `val` may be the test split.
         if not (noted := self._batches.get(evaluated)):
             return None
         loader = data.test_dataloader() if evaluated == "test" else data.val_dataloader()

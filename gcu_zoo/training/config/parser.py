@@ -26,7 +26,7 @@ DIAGNOSTICS: dict[str, type] = {
     "site_signals": SiteSignals,
 }
 SECTIONS: dict[str, type] = {"model": Classifier, "data": ImageData, "trainer": Trainer, **DIAGNOSTICS}
-FROM_DATA = {"num_classes", "image_size", "classes"}  # Classifier's arguments that are no config keys
+FROM_DATA = {"num_classes", "image_size", "classes"}  # These arguments of Classifier are no config keys.
 TOP_LEVEL: dict[str, tuple[Any, Any, str]] = {
     "seed_everything": (
         bool | int,
@@ -82,7 +82,7 @@ def config_keys() -> set[str]:
 def with_objects(trainer_config: Mapping[str, Any]) -> dict[str, Any]:
     """The Trainer's arguments, with the callbacks, loggers and plugins that they name built."""
     parser = config_parser("fit")
-    try:  # on a copy, because the parser rewrites the lists that it is given
+    try:  # It works on a copy, because the parser rewrites the lists that it is given.
         return vars(parser.instantiate(parser.parse_object({"trainer": deepcopy(trainer_config)})).trainer)
     except Exception as error:
         raise InputError(f"an object under `trainer` can't be built: {error}") from error

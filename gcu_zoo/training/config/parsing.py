@@ -23,7 +23,7 @@ from gcu_zoo.zoo import list_pretrained
 
 def describe_run(command: str, argv: Sequence[str], configs: Sequence[Layer] = ()) -> RunDescription:
     """Later layers win: defaults, the checkpoint's config, `configs`, each --config, and then flags."""
-    starting_weights.cache_clear()  # in a notebook, the file may have changed since the last call
+    starting_weights.cache_clear()  # In a notebook, the file may have changed since the last call.
     parser = config_parser(command)
     files, flags = split_arguments(argv)
     layers, checkpoint = _with_inherited(parser, command, [*configs, *files], flags)
@@ -80,7 +80,7 @@ def _settled_match(command: str, config: dict[str, Any], checkpoint: Checkpoint 
 
 
 def _checked_seed(seed: int) -> int:
-    if seed is True:  # Lightning's way to ask for the seed in the environment
+    if seed is True:  # This is Lightning's way to ask for the seed in the environment.
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
     if seed is False or not 0 <= seed < 2**32:
         raise InputError(f"seed_everything must be a whole number from 0 to {2**32 - 1}, not {seed}.")
