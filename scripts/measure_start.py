@@ -17,11 +17,11 @@ ACTIVATIONS = "gcu", "monotone_gcu", "relu", "mish", "swish"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("root")
-    images = ImageData("imagenette", parser.parse_args().root, image_size=64).sample_batch("train", 32)[0]
+    images = ImageData("imagenette", parser.parse_args().root, image_size=32).sample_batch("train", 32)[0]
     sizes = []
     for name in ACTIVATIONS:
         torch.manual_seed(0)
-        model = create_model("vgg16", conv_activation=name, image_size=64, width=0.5)
+        model = create_model("vgg16", conv_activation=name, image_size=32, width=0.125)
         watched, signals = with_signals(model, images[:2])
         with torch.no_grad():
             watched(images)

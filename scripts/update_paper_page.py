@@ -1,11 +1,11 @@
-"""Rebuild the tables and plots of docs/paper.md and docs/why.md, by `report` on the runs in docs/results.
+"""Rebuild the tables and plots of docs/results/paper.md and docs/results/why.md, by `report` on the kept runs.
 
 A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
 full-width runs, and `against_gcuN` compares its Swish and Mish rows with GCU. `widths` covers Table 2's first
 two rows at every width. `best_rates` covers the runs of sweeps/narrow_best_rates, `first_choice` leaves out
 ReLU's second rate, and `rates` is the table that chose the rates. `why_narrow` and `why_rates` are
-those two with the controls, and `table4_reduced` covers that folder. In place of the columns, the word
+those two with the controls, and `table4_rates` and `table4_reduced` cover those folders. As columns, the word
 `controls` takes the sentences on how much of a lead remains without oscillation and with an equal start.
 """
 
@@ -56,7 +56,7 @@ def rates_table(runs: list[Run]) -> str:
     rows = [
         [f"{rate:g}", *(f"{by_rate[rate]:.2f}" if rate in by_rate else "–" for by_rate in scores.values())]
         + ["; ".join(name for name, by_rate in scores.items() if by_rate.get(rate) == max(by_rate.values()))]
-        for rate in sorted(scores["relu"])
+        for rate in sorted({rate for by_rate in scores.values() for rate in by_rate})
     ]
     return markdown_table(["Rate", *(f"{name} (%)" for name in scores), "Best for"], rows)
 
@@ -80,6 +80,7 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
     ]
     tries = find_runs(docs / "results/narrow_rates")
     controls = at_best_rates + find_runs(docs / "results/why_narrow")
+    vgg16s = find_runs(docs / "results/table4_reduced")
     return reports | {
         "widths": report_blocks("widths", pair, docs, page),
         "rates": [rates_table(tries)],
@@ -87,7 +88,8 @@ def page_reports(docs: Path, page: str) -> dict[str, list[str]]:
         "first_choice": report_blocks("first_choice", first_choice, docs, page, select="model.lr"),
         "why_rates": [rates_table(tries + find_runs(docs / "results/why_narrow_rates"))],
         "why_narrow": report_blocks("why_narrow", controls, docs, page, select="model.lr"),
-        "table4_reduced": report_blocks("vgg16", find_runs(docs / "results/table4_reduced"), docs, page),
+        "table4_rates": [rates_table(find_runs(docs / "results/table4_rates"))],
+        "table4_reduced": report_blocks("vgg16", vgg16s, docs, page, select="model.lr"),
     }
 
 

@@ -1,5 +1,6 @@
-# The paper's Table 4, reduced, with the controls that say why the rows differ.
+# The paper's Table 4, reduced, with controls, each row at the rate that sweeps/table4_rates found for it.
 #   gcu-zoo sweep sweeps/table4_reduced --out runs/table4_reduced --data.root DIR
+#   gcu-zoo report runs/table4_reduced --select model.lr
 program: gcu-zoo
 name: table4_reduced
 method: grid
@@ -13,14 +14,12 @@ command:
 parameters:
   seed_everything:
     values: [0, 1, 2]
-  model.lr:
-    values: [0.000001, 0.00003]  # The first is the paper's.
   model:
     values:
-      - {conv_activation: relu}
-      - {conv_activation: gcu}
-      - {conv_activation: swish}
-      - {conv_activation: mish}
-      - {conv_activation: monotone_gcu}
-      - {conv_activation: relu, init_scale: 0.3}
-      - {conv_activation: gcu, init_scale: 0.3}
+      - {conv_activation: relu, lr: 0.0003}
+      - {conv_activation: gcu, lr: 0.0003}
+      - {conv_activation: swish, lr: 0.001}
+      - {conv_activation: mish, lr: 0.001}
+      - {conv_activation: monotone_gcu, lr: 0.0003}
+      - {conv_activation: relu, init_scale: 0.3, lr: 0.0003}
+      - {conv_activation: gcu, init_scale: 0.3, lr: 0.0003}

@@ -161,7 +161,7 @@ class Ranking:
             content["tasks"] = [TaskScores(**task) for task in content["tasks"]]
             return cls(**content)
         except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{file} is damaged ({error!r}). Run gcu-zoo suite again.") from error
+            raise InputError(f"{file} is damaged ({error!r}). Delete it, and run the suite again.") from error
 
     def write(self, folder: Path) -> None:
         write_json(folder / SUITE_FILE, asdict(self))

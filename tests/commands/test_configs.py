@@ -12,7 +12,7 @@ SMALL = {
     "paper/cifar10": (10, [], 1_250_858),
     "paper/cifar100": (100, [], 1_297_028),
     "paper/imagenette": (10, ["--data.image_size=32"], 33_638_218),
-    "paper/imagenette_reduced": (10, [], 9_996_202),
+    "paper/imagenette_reduced": (10, [], 531_634),
     "transfer": (
         3,
         ["--data.image_size=64", "--model.pretrained=false", "--model.freeze_epochs=0"],

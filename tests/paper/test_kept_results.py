@@ -82,6 +82,22 @@ def test_the_best_rate_was_chosen_inside_the_grid_on_another_seed_and_split(acti
     assert runs == [(rate, seed, "test") for rate in sorted(rates) for seed in range(1, 6)]
 
 
+def test_each_row_of_table_4_has_three_seeds_at_its_best_rate_which_is_inside_the_grid():
+    rows = {"table4_rates": {}, "table4_reduced": {}}
+    for folder, found in rows.items():
+        for file in ROOT.glob(f"docs/results/{folder}/*/result.json"):
+            result = json.loads(file.read_text())
+            assert not result["val_is_test"] and result["samples"] == 3925
+            row = result["conv_activation"], result["setting"].get("model.init_scale")
+            score = sum(column_of(file.parent, "val/acc")[-5:])
+            found.setdefault(row, []).append((score, result["lr"], result["seed"]))
+    assert len(rows["table4_rates"]) == 7
+    for row, tries in rows["table4_rates"].items():
+        best, rates = max(tries)[1], [rate for _, rate, _ in tries]
+        assert min(rates) < best < max(rates)
+        assert sorted(run[1:] for run in rows["table4_reduced"][row]) == [(best, seed) for seed in range(3)]
+
+
 @pytest.mark.parametrize("activation", ["gcu", "relu"])
 def test_the_shipped_compact_cnns_are_table_2s_seed_0(activation):
     result = json.loads((ROOT / f"docs/results/table2/{activation}_seed0/result.json").read_text())
