@@ -1,4 +1,4 @@
-"""Rebuild the tables and plots of docs/results/paper.md and docs/results/why.md, by `report` on the kept runs.
+"""Rebuild the tables and plots of docs/results/paper.md and why.md, by `report` on the kept runs.
 
 A comment such as <!-- table2: Activation; n; Swing --> stands above each table. It names the report, and
 the columns to take from it, each by the start of its title. The report `tableN` covers that folder's
