@@ -29,7 +29,7 @@ CONTEXT = 128
 
 def converted_copy(model: torch.nn.Module, batches: Any) -> torch.nn.Module:
     converted, start = copy.deepcopy(model), time.process_time()
-    convert_activations(converted, "gcu", batches)
+    convert_activations(converted, "gcu", batches, max_error=1)  # A large loss is measured too.
     print(f"{time.process_time() - start:.0f} core-seconds on {describe_device(torch.device('cpu'))}")
     return converted
 

@@ -90,7 +90,8 @@ def test_a_shipped_task_has_current_references_that_tell_activations_apart(task)
     scores = TaskScores(task.name, task.arguments["metric"], task.mode, entries)
     best = max(entries, key=lambda label: fmean(scores.merits[label]))
     assert len(scores.standing(best, list(entries)).behind) >= len(entries) / 2
-    assert len(scores.standing("identity", list(entries)).ahead) >= 3
+    # Only two activations continue the series, so no more than two can be asked to beat the identity.
+    assert len(scores.standing("identity", list(entries)).ahead) >= 2
     assert scores.metric_name != "accuracy" or scores.typical(best) < 98
 
 
@@ -123,6 +124,10 @@ def test_with_no_activation_it_reports_the_references_and_the_docs_have_that_gri
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     for line in grid.strip().splitlines()[2:]:
         assert line.rsplit(" | ", 1)[0] in readme  # The cost is this machine's.
+    figures = re.search(
+        r"\| Activation \| photo: .*?\n\n", Path("out/report.md").read_text("utf-8"), re.DOTALL
+    )
+    assert figures[0] in (ROOT / "docs/results/suite.md").read_text(encoding="utf-8")
 
     before = Path("out/ranking.csv").read_bytes()
     assert cli("report", "out").code == 0 and Path("out/ranking.csv").read_bytes() == before
