@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from scipy.stats import rankdata
@@ -101,6 +102,12 @@ class TaskScores:
             return None
         return geometric_mean(values) if self.is_logarithmic else float(np.mean(values))
 
+    def resampled_means(self, label: str) -> np.ndarray:
+        # The figures seed the draws. Equal figures then get equal ranks, and others are drawn apart.
+        # With shared draws, a difference in rounding that all the seeds had would win every resampling.
+        generator = np.random.default_rng(crc32(repr(self.entries[label].values).encode()))
+        return generator.choice(self.merits[label], (RESAMPLES, len(self.merits[label]))).mean(1)
+
     def standing(self, label: str, among: Sequence[str]) -> Standing:
         ours, design = self.merits[label], Design(anytime=self.anytime)
         tests = {rival: welch(self.merits[rival], ours, design=design) for rival in among if rival != label}
@@ -188,15 +195,10 @@ class Ranking:
         """Best first. Ranks are averaged over resampled seeds, so near ties share their places."""
         if not self.complete:
             return {}
-        generator, ranks = np.random.default_rng(0), []
-        for task in self.tasks:
-            merits = [np.array(task.merits[label]) for label in self.complete]
-            # All take the same draws, so that equal figures get equal ranks.
-            draws = generator.random((RESAMPLES, max(map(len, merits))))
-            means = [values[(draws[:, : len(values)] * len(values)).astype(int)].mean(1) for values in merits]
-            ranks.append(rankdata(-np.stack(means, 1), axis=1))
-        table = np.stack(ranks)  # Its axes are the tasks, the resamplings and the activations.
-        drawn_tasks = generator.integers(len(table), size=(len(table), RESAMPLES))
+        means = np.array([[task.resampled_means(label) for label in self.complete] for task in self.tasks])
+        # Its axes are the tasks, the resamplings and the activations.
+        table = rankdata(-means, axis=1).swapaxes(1, 2)
+        drawn_tasks = np.random.default_rng(0).integers(len(table), size=(len(table), RESAMPLES))
         lows, highs = np.quantile(table[drawn_tasks, np.arange(RESAMPLES)].mean(0), [0.025, 0.975], axis=0)
         found = {
             label: MeanRank(float(by_task.mean()), float(low), float(high), by_task.tolist())

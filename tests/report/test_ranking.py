@@ -30,6 +30,13 @@ def test_a_lost_seed_counts_as_the_worst():
     assert list(Ranking([scores]).mean_ranks)[::3] == ["steady", "hopeless"]
 
 
+def test_a_difference_in_rounding_that_every_seed_has_decides_no_rank():
+    values = [5.0, 5.3, 4.6, 5.1, 4.9]
+    entries = {"fused": Entry(values), "formula": Entry([value + 1e-7 for value in values])}
+    ranks = Ranking([TaskScores("t", "psnr", "max", entries)]).mean_ranks
+    assert [rank.value for rank in ranks.values()] == pytest.approx([1.5, 1.5], abs=0.06)
+
+
 def test_errors_far_apart_are_ranked_by_their_logarithms():
     entries = {"a": Entry([1e-6, 2e-6, 1e-3, 3e-6, 1e-6]), "b": Entry([1e-4, 2e-4, 1e-4, 1e-4, 2e-4])}
     assert next(iter(Ranking([TaskScores("t", "mse", "min", entries)]).mean_ranks)) == "a"

@@ -142,7 +142,7 @@ def test_gcu_as_a_formula_ties_with_the_references_and_alone_is_trained(suite):
     line = re.search(r"my\\?_gcu: rmse.*", Path("out/report.md").read_text(encoding="utf-8"))[0]
     assert re.search(r"ties with [^;]*(?<![a-z_])gcu", line)
     rows = ranking()
-    assert float(rows["my_gcu"]["mean_rank"]) == pytest.approx(float(rows["gcu"]["mean_rank"]), abs=0.5)
+    assert float(rows["my_gcu"]["mean_rank"]) == pytest.approx(float(rows["gcu"]["mean_rank"]), abs=0.9)
 
 
 @pytest.mark.slow

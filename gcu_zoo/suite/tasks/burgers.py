@@ -67,5 +67,5 @@ def train(trial: Any) -> dict[str, Tensor]:
 
 def draw(axes: Any, picture: Tensor) -> None:
     """The error, with time running to the right, from 0.001 (dark) to 1 (bright) of the solution's RMS."""
-    axes.imshow(picture.abs().clamp(1e-3, 1).log10(), vmin=-3, vmax=0, cmap="magma")
+    axes.imshow(picture.abs().clamp(1e-3, 1).log10().numpy(), vmin=-3, vmax=0, cmap="magma")
     axes.set_axis_off()

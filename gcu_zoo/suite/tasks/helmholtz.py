@@ -59,5 +59,5 @@ def train(trial: Any) -> dict[str, Tensor]:
 
 def draw(axes: Any, picture: Tensor) -> None:
     """The error over the square, as a share of the solution's RMS, from 0.001 (dark) to 1 (bright)."""
-    axes.imshow(picture.abs().clamp(1e-3, 1).log10().T, vmin=-3, vmax=0, cmap="magma")
+    axes.imshow(picture.abs().clamp(1e-3, 1).log10().T.numpy(), vmin=-3, vmax=0, cmap="magma")
     axes.set_axis_off()

@@ -50,5 +50,5 @@ def train(trial: Any) -> dict[str, Tensor]:
 
 def draw(axes: Any, picture: Tensor) -> None:
     """The fitted photo."""
-    axes.imshow(picture.nan_to_num().clamp(0, 1))
+    axes.imshow(picture.nan_to_num().clamp(0, 1).numpy())
     axes.set_axis_off()
