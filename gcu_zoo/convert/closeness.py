@@ -13,7 +13,7 @@ from gcu_zoo.convert.padding import masks_of, without_padding
 from gcu_zoo.convert.running import repeatable, run_on
 from gcu_zoo.errors import InputError
 
-# ResNet-18 and a small ViT agree with their originals on two photos in three, at an error of about 0.35.
+# ResNet-18 and a small ViT agree with their originals on two photos in three, at errors of 0.3 to 0.55.
 MAX_ERROR = 0.5
 _CONSTANT = 1e-10  # An output that varies by less than this share of its variance is itself a constant.
 
