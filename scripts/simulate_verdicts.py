@@ -1,4 +1,4 @@
-"""Print the table of docs/report.md: how often the verdicts are false, and how often they find what is there.
+"""Print the table of docs/results/verdicts.md: how often the tests err, and how often they find a real gap.
 
 The figures are made up, so the truth is known. The tests, the correction and the rule for a verdict are the
 report's own.
