@@ -1,4 +1,4 @@
-"""Files written whole or not at all, and the format version that the JSON ones carry."""
+"""Files written whole and by one program at a time, and the format version that the JSON ones carry."""
 
 import csv
 import json
@@ -41,6 +41,20 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def claimed(lock_file: Path, holder: str) -> Iterator[None]:
+    """Make the lock file's folder and hold it, or refuse at once if another `holder` does."""
+    from filelock import FileLock, Timeout  # It is slow to import, and most callers lock nothing.
+
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock_file).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another {holder} is running in {lock_file.parent}.") from None
+    with held:
+        yield
 
 
 def _rename(partial: Path, path: Path) -> None:

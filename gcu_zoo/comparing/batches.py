@@ -8,13 +8,12 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from gcu_zoo.comparing.dispatch import Dispatcher
 from gcu_zoo.comparing.grid import Cell, Point, plan_trials
 from gcu_zoo.comparing.trial import Trial
 from gcu_zoo.comparing.worker import own_entries, worker_for
 from gcu_zoo.errors import InputError
+from gcu_zoo.files import claimed
 from gcu_zoo.reuse.fingerprint import Fingerprint, digest_of, patched_into_torch, registered
 from gcu_zoo.reuse.reading import UNSEEN, first_change
 from gcu_zoo.reuse.same_start import torch_settings
@@ -56,7 +55,10 @@ class Batches:
                 f"{iterators[0]} holds an iterator, which each trial would go on with where the last one "
                 "stopped. Make it inside train."
             )
-        with handing_back(self.record.name, roots, self.record.grid_keys), _claimed(self.root):
+        with (
+            handing_back(self.record.name, roots, self.record.grid_keys),
+            claimed(self.root / ".compare.lock", "call of compare"),
+        ):
             earlier = ComparisonRecord.read(self.root) or ComparisonRecord("")
             self._settle(earlier, roots, given.unknown, version)
             # Where the number of seeds once depended on the figures, a plain t-test is no longer valid.
@@ -147,14 +149,3 @@ def _code_of(activation: Any, stored: str | None) -> str | None:
 def _read_by(runs: Sequence[Run], task: str) -> list[tuple[str, str | None]]:
     results = (run.result for run in runs if run.result and run.result["setting"][TASK] == task)
     return list(dict.fromkeys(item for result in results for item in result.get(READ, {}).items()))
-
-
-@contextmanager
-def _claimed(root: Path) -> Iterator[None]:
-    root.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(root / ".compare.lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another call of compare is running in {root}.") from None
-    with held:
-        yield

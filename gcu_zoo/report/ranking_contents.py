@@ -8,7 +8,7 @@ from gcu_zoo.report.document import Answer, Block, Bullets, Heading, Picture, Ta
 from gcu_zoo.report.groups import show
 from gcu_zoo.report.metrics import BLANK
 from gcu_zoo.report.ranking import RESAMPLES, Ranking, Standing, TaskScores
-from gcu_zoo.report.verdict import listed
+from gcu_zoo.report.verdict import all_of, listed
 
 _BASELINE = "relu"
 _METHOD = (
@@ -100,12 +100,12 @@ def _subjects(ranking: Ranking) -> list[str]:
 def _sentences(ranking: Ranking, label: str) -> list[str]:
     if label not in ranking.mean_ranks:
         missing = [task.name for task in ranking.tasks if label not in task.entries]
-        return [f"{label} is not ranked, because it has no result on {_all_of(missing)}."]
+        return [f"{label} is not ranked, because it has no result on {all_of(missing)}."]
     rank = ranking.mean_ranks[label]
     standings = list(zip((task.name for task in ranking.tasks), ranking.standings[label], strict=True))
 
     def clauses(**tasks: list[str]) -> str:
-        return "; ".join(f"{w.replace('_', ' ')} on {_all_of(names)}" for w, names in tasks.items() if names)
+        return "; ".join(f"{w.replace('_', ' ')} on {all_of(names)}" for w, names in tasks.items() if names)
 
     overall = clauses(
         wins=[name for name, s in standings if not s.ahead and not s.tied],
@@ -151,7 +151,3 @@ def _figure(task: TaskScores, label: str) -> str:
         return "diverged"
     lost = task.entries[label].values.count(None)
     return f"{typical:#.3g}".removesuffix(".") + (f" ({lost} lost)" if lost else "")
-
-
-def _all_of(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

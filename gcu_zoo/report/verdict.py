@@ -123,6 +123,10 @@ def change_text(comparison: Comparison, metric: Metric) -> str | None:
 def listed(names: Sequence[str]) -> str:
     if names[_MOST_NAMED:]:
         names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} others"]
+    return all_of(names)
+
+
+def all_of(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 

@@ -9,11 +9,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 
 from gcu_zoo.activations.registry import NATIVE, activation_name, registered_source
 from gcu_zoo.errors import InputError
+from gcu_zoo.files import claimed
 from gcu_zoo.report.plots import plain_text, write_png_and_pdf
 from gcu_zoo.report.ranking import SUITE_FILE, Ranking, TaskScores
 from gcu_zoo.report.writing import Report, load_report
@@ -22,7 +22,7 @@ from gcu_zoo.suite.progress import Progress
 from gcu_zoo.suite.results import CHECKED_SEEDS, RIVALS, Results, disagreement, references, train
 from gcu_zoo.suite.task import Task
 
-_CHECKS_FOLDER = ".checks"
+_CHECKS_FOLDER, _LOCK_FILE = ".checks", ".suite.lock"
 _PANELS_A_ROW = 4
 _METHOD = (
     "On a task, every activation tries the same points, over its learning rate and the scales of its start. "
@@ -51,7 +51,8 @@ def run_suite(
     with one_quiet_thread():
         for label, choice in own.items():
             _check_trains(label, choice)
-        with _claimed(out):
+        _check_out(out)
+        with claimed(out / _LOCK_FILE, "suite"):
             work = {task.name: _work(task, len(lacking[task.name]), shipped[task.name]) for task in tasks}
             with closing(Progress(out, work)) as progress:
                 for task in tasks:
@@ -162,18 +163,10 @@ def _check_trains(label: str, activation: Any) -> None:
         raise InputError(f"a small MLP can't train with {label}: {type(error).__name__}: {error}") from error
 
 
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
+def _check_out(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out must be a folder, and {out} is a file.")
-    if (out / SUITE_FILE).exists() and not (out / ".suite.lock").exists() and not Ranking.read(out):
+    if (out / SUITE_FILE).exists() and not (out / _LOCK_FILE).exists() and not Ranking.read(out):
         raise InputError(
             f"{out} has a {SUITE_FILE} of yours, which this would overwrite. Give another --out."
         )
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(out / ".suite.lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another suite is running in {out}.") from None
-    with held:
-        yield
