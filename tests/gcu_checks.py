@@ -68,6 +68,8 @@ def assert_matched_accurate(x, value, x_grad, grad, constants, axis):
     # Rounding z moves the phase, and the wave's slope is as large as z.
     size = ((a * exact).abs() + b.abs() + 1) * (z.abs() + 2)
     bound = (1e-14 if x.dtype is torch.float64 else 1e-6) * (size * c.abs() * (1 + a.abs()) + d.abs())
+    if x.dtype is torch.bfloat16:  # Its slope has shorter polynomials.
+        bound += 2e-4 * z.abs().clamp(min=1) * c.abs() * a.abs().clamp(min=1)
     for got, expected in (value, c * z * z.cos() + d), (x_grad, grad.cpu().double() * a * c * slope(z)):
         assert (got.dtype, got.shape) == (x.dtype, x.shape)
         error = (got.detach().cpu().double() - expected).abs()

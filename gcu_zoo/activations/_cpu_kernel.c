@@ -30,8 +30,8 @@
 #define PARALLEL_FROM 32768 /* This many elements are torch's own grain size. */
 #define BLOCK 256           /* Threads split the work at multiples of this many elements. */
 
-enum { FP32, BF16, FP64 };                   /* as in cpu_kernel.py */
-enum { WAVE, RIPPLE, POLYNOMIAL, SINC, GCU }; /* The first four are the kinds of curves.py. */
+enum { FP32, BF16, FP64 };                                   /* as in cpu_kernel.py */
+enum { WAVE, RIPPLE, POLYNOMIAL, SINC, GCU, MULTIPLY_ADDS }; /* The first four are the kinds of curves.py. */
 
 typedef struct Job Job;
 typedef void Span(const Job *job, Py_ssize_t begin, Py_ssize_t end);
@@ -45,7 +45,7 @@ struct Job {
     const float *constants;   /* The rows a, b, c and d of c·GCU(a·x + b) + d, or NULL for plain GCU. */
     Py_ssize_t channels, run; /* Element i belongs to channel i / run % channels. */
     float *table;             /* For short runs: see make_table. */
-    Py_ssize_t period, width;
+    Py_ssize_t period;
 };
 
 #include "_gcu_loops.h"
@@ -55,21 +55,39 @@ struct Job {
 #define DOUBLE 1
 #include "_curve_loops.h"
 
-#define DEFINE_SPAN(name, attributes, fused)                                                             \
+/* For the benchmark: `count` multiply-adds that wait for neither memory nor each other. No kernel can beat them. */
+INLINE void multiply_adds(Py_ssize_t count, int words, int fused) {
+    enum { CHAINS = 12 };
+    float sums[CHAINS * WORDS];
+    volatile float kept = 0.5f; /* The compiler can't know it, and so can't drop the work. */
+    const float half = kept;
+    for (int i = 0; i < CHAINS * words; i++)
+        sums[i] = half * i;
+    for (; count > 0; count -= CHAINS * words)
+        for (int i = 0; i < CHAINS * words; i++)
+            sums[i] = fused ? fmaf(sums[i], half, half) : sums[i] * half + half;
+    for (int i = 0; i < CHAINS * words; i++)
+        kept = sums[i];
+}
+
+/* `words` floats fill a vector. */
+#define DEFINE_SPAN(name, attributes, words, fused)                                                      \
     attributes static void name(const Job *job, Py_ssize_t begin, Py_ssize_t end) {                      \
         if (job->kind == GCU)                                                                            \
-            gcu_span(job, begin, end, fused);                                                            \
+            gcu_span(job, begin, end, words, fused);                                                     \
+        else if (job->kind == MULTIPLY_ADDS)                                                             \
+            multiply_adds(end - begin, words, fused);                                                    \
         else if (job->type == FP64)                                                                      \
             curve_span_double(job, begin, end, fused);                                                   \
         else                                                                                             \
             curve_span_float(job, begin, end, fused);                                                    \
     }
 
-DEFINE_SPAN(baseline, , BASELINE_HAS_FMA)
+DEFINE_SPAN(baseline, , 4, BASELINE_HAS_FMA)
 #if defined(__GNUC__) && defined(__x86_64__)
 #define HAS_X86_SPANS
-DEFINE_SPAN(avx2, __attribute__((target("avx2,fma"))), 1)
-DEFINE_SPAN(avx512, __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"))), 1)
+DEFINE_SPAN(avx2, __attribute__((target("avx2,fma"))), 8, 1)
+DEFINE_SPAN(avx512, __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"))), 16, 1)
 #endif
 
 static Span *find_span(const char *name) {

@@ -26,7 +26,7 @@ def _share_torch_threads() -> bool:
 
 
 THREADED = _share_torch_threads()
-_TUNED = 4  # The kind that stands for the loops of _gcu_loops.h.
+_TUNED, _MULTIPLY_ADDS = 4, 5  # These kinds stand for the loops of _gcu_loops.h, and for `multiply_adds`.
 
 
 class CpuKernel:
@@ -40,6 +40,11 @@ class CpuKernel:
             capability if capability in INSTRUCTION_SETS else "baseline"
         )
         self.name = f"C, {self.instruction_set}" + ("" if THREADED else ", one thread")
+
+    def multiply_adds(self, count: int) -> None:
+        """Do so many in fp32, as fast as the processor can. That is the least that a kernel can take."""
+        threads = torch.get_num_threads()
+        _extension.run(self.instruction_set, 0, 0, 0, count, 0, threads, _MULTIPLY_ADDS, 0, 0, 0, 1)
 
     def __call__(
         self,

@@ -62,16 +62,26 @@ def test_every_bf16_number_is_within_a_rounding_and_a_little(kernel):
     )
 
 
-def test_matched_bf16_is_the_nearest_to_the_fp32_result(kernel):
+def test_matched_bf16_is_the_nearest_to_the_fp32_result_and_its_slope_is_close(kernel):
     x, constants = EVERY_BF16[EVERY_BF16.abs() < 1e30][:50_000].view(-1, 5), some_constants(5)
-    for grad in None, upstream(x):
-        wide = run_gcu(kernel, x.float(), None if grad is None else grad.float(), constants)
-        assert torch.equal((run_gcu(kernel, x, grad, constants) - wide).abs(), (wide.bfloat16() - wide).abs())
+    wide = run_gcu(kernel, x.float(), None, constants)
+    assert torch.equal((run_gcu(kernel, x, None, constants) - wide).abs(), (wide.bfloat16() - wide).abs())
+    (a, b, c, _), grad = constants, upstream(x)
+    wide = run_gcu(kernel, x.float(), grad.float(), constants)
+    little = 2e-4 * (a * c * grad).abs() * (a * x + b).abs().clamp(min=1)
+    assert ((run_gcu(kernel, x, grad, constants) - wide).abs() <= 2**-8 * wide.abs() + little).all()
+
+
+def test_far_inputs_are_found_at_every_size(kernel):
+    sizes = torch.cat([torch.linspace(6000, 17_000, 500), torch.logspace(4, 38, 500)])
+    x = torch.zeros(2000, 1024)  # Each has a stretch to itself, so that no other gives it away.
+    x[:, 5] = torch.cat([sizes, -sizes])
+    assert_accurate(x, run_gcu(kernel, x, None), run_gcu(kernel, x, torch.ones_like(x)), torch.ones_like(x))
 
 
 # (channels, run): on either side of a vector, a block and the length at which the table gives way to runs.
 LAYOUTS = [(1, 1), (1, 50), (2, 1), (3, 1), (16, 1), (127, 1), (129, 1), (1001, 1), (3, 3), (5, 31), (5, 32)]
-LAYOUTS += [(7, 33), (2, 49), (3, 128), (3, 129), (2, 1025)]
+LAYOUTS += [(7, 33), (2, 49), (3, 128), (3, 129), (2, 1025), (255, 1), (256, 1), (258, 1), (29, 9)]
 
 
 @each_dtype
