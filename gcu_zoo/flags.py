@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gcu_zoo.errors import InputError
@@ -18,6 +18,15 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 def as_plain(values: Mapping[str, Any]) -> dict[str, Any]:
     """With paths as text and numpy's numbers as Python's. A config can hold no other object."""
     return json.loads(json.dumps(dict(values), default=_plain_value))
+
+
+def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested values under their dotted names."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
 
 
 def _plain_value(value: Any) -> Any:

@@ -4,12 +4,10 @@ import ast
 import hashlib
 import importlib
 import importlib.util
-import random
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -27,13 +25,16 @@ _imported: dict[str, dict[ModuleType, bytes]] = {}
 
 def import_user_code(source: str) -> ModuleType | None:
     """Run a Python file or import a module, once. Returns the module, unless it has no file."""
+    from gcu_zoo.process_state import private_randomness  # It loads torch, which `gcu-zoo --help` doesn't.
+
     is_file = source.lower().endswith(".py") or Path(source).is_file()
     source = str(Path(source).expanduser().resolve()) if is_file else source
     if source in _imported:
         return next(iter(_imported[source]), None)
     loaded_before = set(sys.modules)
     try:
-        with _seeded():
+        # What a file draws at random, and so its fingerprint, is then the same in every process.
+        with private_randomness():
             module = _run_file(Path(source)) if is_file else _import_module(source)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
@@ -114,23 +115,6 @@ def _is_patch(statement: ast.stmt, namespace: Mapping[str, Any]) -> bool:
     is_its_own_class = isinstance(value, type) and value.__module__ == namespace["__name__"]
     is_code = isinstance(value, ModuleType | type | FunctionType) and not is_its_own_class
     return root in ("setattr", "exec") or (is_code and root not in _HARMLESS)
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """What a file draws at random as it is imported, and so its fingerprint, is the same in every process."""
-    import numpy as np
-    import torch
-
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    for seed_with in random.seed, np.random.seed, torch.default_generator.manual_seed:
-        seed_with(0)
-    try:
-        yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])
 
 
 def _own_modules(module: ModuleType, loaded_before: set[str]) -> Iterator[tuple[ModuleType, str]]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ _CHILDREN = "_modules"
 # Code loops over a module's children by these names.
 CHILD_ACCESSORS = {"children", "named_children", _CHILDREN}
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# These hooks run for every module.
+GLOBAL_HOOK_TABLES = [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 _HOOK_OPTIONS = (
     "_forward_pre_hooks_with_kwargs",
     "_forward_hooks_with_kwargs",
@@ -122,14 +125,13 @@ def forward_hooks(module: nn.Module) -> dict[Any, Any]:
     return module._forward_hooks
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """A module's forward and backward hooks, by the ids of their handles."""
-    return [getattr(module, name) for name in _HOOK_TABLES]
+# This gives a module's forward and backward hooks, by the ids of their handles.
+hook_tables: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(*_HOOK_TABLES)
 
 
-def global_hook_tables() -> list[dict[int, Any]]:
-    """The hooks that run for every module."""
-    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook, or a `forward` that was set on this very object, would see a call of the module."""
+    return "forward" in vars(module) or any(hook_tables(module)) or any(GLOBAL_HOOK_TABLES)
 
 
 def share_hooks(old: nn.Module, new: nn.Module) -> None:

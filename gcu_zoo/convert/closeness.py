@@ -91,7 +91,8 @@ class Moments:
         self._sum = self._squares = torch.zeros(1, dtype=torch.float64, device="cpu")
 
     def add(self, table: Tensor) -> None:
-        variance, mean = (x.cpu().double() for x in torch.var_mean(table, 0, correction=0))
+        centre = table.mean(0)  # torch.var_mean is several times slower along this axis.
+        variance, mean = (x.cpu().double() for x in ((table - centre).square_().mean(0), centre))
         self.count += len(table)
         self._sum = self._sum + len(table) * mean
         self._squares = self._squares + len(table) * (variance + mean.square())

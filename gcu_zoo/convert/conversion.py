@@ -16,7 +16,8 @@ from gcu_zoo.convert.closeness import Closeness, closeness, worst
 from gcu_zoo.convert.refit import refit
 from gcu_zoo.convert.site_fit import input_moments, match_to_real_inputs, measure_match
 from gcu_zoo.hardware import keeping_freed_memory
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.process_state import private_randomness
+from gcu_zoo.replace.copies import light_copy, placement
 from gcu_zoo.replace.installing import installed_at
 from gcu_zoo.replace.isolation import isolated
 from gcu_zoo.replace.recognise import activation_label

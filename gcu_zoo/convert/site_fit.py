@@ -25,7 +25,7 @@ from gcu_zoo.replace.trace import Call
 
 # A pass reads so many inputs, or so many full batches. A large input gives each channel many values.
 _FOR_MOMENTS, _FOR_FIRST_MATCH, _FOR_SECOND_MATCH = (64, 0.5), (192, 0.5), (512, 4)
-_VALUES_AT_ONCE = 2**17  # A site with more than this in one pass is sampled.
+_VALUES_AT_ONCE, _LEAST_ROWS = 2**17, 256  # A site with more than both in one pass is sampled.
 _LEAST_SPREAD = 0.05  # as a share of the site's typical one. A dead channel would get a huge a.
 _SENSITIVITY_SHARE = 0.75  # of a point's weight. The rest is how often the input lies there.
 _TAIL_SHARE, _TAIL_SPREAD = 0.0005, 2.0  # This keeps the fit sane a little beyond the inputs that were seen.
@@ -177,7 +177,7 @@ def _table(x: Tensor, call: Call) -> Tensor:
             " derivative is taken."
         )
     x = x.detach().movedim(call.axis, -1) if call.channels else x.detach().reshape(-1, 1)
-    rows, wanted = x.shape[:-1].numel(), max(1024, _VALUES_AT_ONCE // x.shape[-1])
+    rows, wanted = x.shape[:-1].numel(), max(_LEAST_ROWS, _VALUES_AT_ONCE // x.shape[-1])
     if rows > wanted:
         picked = torch.randint(rows, (wanted,), generator=torch.Generator().manual_seed(0), device="cpu")
         x = x[torch.unravel_index(picked, x.shape[:-1])]

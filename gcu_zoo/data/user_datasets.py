@@ -1,7 +1,6 @@
 """A data set that a user registered: calling its factory, and reading its Datasets as one set of images."""
 
 import hashlib
-import random
 import re
 import warnings
 from bisect import bisect_right
@@ -14,7 +13,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from gcu_zoo.data.dataset_classes import class_names, have_one_numbering, item_origins
@@ -26,6 +24,7 @@ from gcu_zoo.data.split_names import SPLITS, split_named
 from gcu_zoo.data.workers import in_chunks, workers_are_forked
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import user_path
+from gcu_zoo.process_state import private_randomness
 
 _ASKED_AS = {"train": ["train"], "val": ["val", "validation", "valid"], "test": ["test"]}
 _NO_SPLIT = "no_such_split"
@@ -52,7 +51,7 @@ class _Split:
     def item(self, index: int, seed: int = 0) -> Iterator[Any]:
         """An item that is the same at every reading, even through a random transform."""
         with _errors_from(f"item {index} of {self.title}"):
-            with _seeded(2 * index + seed):
+            with private_randomness(seed=2 * index + seed):
                 item = self.dataset[index]
             yield item
 
@@ -131,7 +130,7 @@ def _datasets(name: str, factory: Callable[..., Any], root: str | None, seed: in
     split_key = next(iter([key for key in ("split", "train") if key in parameters] or required), None)
 
     def call(split: str) -> Any:
-        with _seeded(seed):
+        with private_randomness(seed=seed):
             if split_key is None or parameters[split_key].kind is Parameter.VAR_KEYWORD:
                 return factory(**given)
             if parameters[split_key].kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
@@ -297,21 +296,6 @@ def _numbered(splits: list[_Split]) -> tuple[list[str], np.ndarray]:
 def _if_forked(workers: int) -> int:
     """A worker that isn't forked would need the Dataset pickled, and couldn't import the user's file."""
     return workers if workers_are_forked() else 0
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """The global generators at a fixed state, and afterwards as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([]):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextmanager

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.replace.copies import private_randomness
+from gcu_zoo.process_state import private_randomness
 
 PREFIX = "timm/"
 REGISTERED_PREFIX = "gcu_"  # The shipped models have this prefix in timm's registry.
@@ -112,5 +111,5 @@ def at_native_size(model: nn.Module) -> nn.Module:
     import timm
 
     name, arch_args = getattr(model, _RESIZED_FROM)
-    with private_randomness(torch.device("cpu")):
+    with private_randomness():
         return timm.create_model(name, **arch_args)

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import nn
 
+from gcu_zoo.compat.bytecode import nested
+
 # A place is the code, line and column at which an expression starts.
 Place = tuple[CodeType, int | None, int | None]
 SELF, ANY = "<self>", "<any>"
@@ -53,19 +55,12 @@ def other_methods(module: nn.Module) -> list[FunctionType]:
 @lru_cache(maxsize=4096)
 def names_in(function: FunctionType) -> set[str]:
     """The attributes and globals that a function's code names."""
-    return {name for code in _with_inner_code(function.__code__) for name in code.co_names}
+    return {name for code in nested(function.__code__) for name in code.co_names}
 
 
 def uses_in(function: FunctionType) -> list[Use]:
     own_name = function.__code__.co_varnames[:1]
-    return [use for code in _with_inner_code(function.__code__) for use in _uses(code, own_name)]
-
-
-def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner_code(constant)
+    return [use for code in nested(function.__code__) for use in _uses(code, own_name)]
 
 
 @lru_cache(maxsize=512)

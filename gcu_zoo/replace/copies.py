@@ -1,16 +1,13 @@
 """A cheap copy of a model to experiment on, so that the model itself is never run or changed."""
 
-import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import chain
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -96,21 +93,3 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     tensors = (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
     first = next(tensors, torch.empty(0))
     return first.device, first.dtype
-
-
-@contextmanager
-def private_randomness(device: torch.device) -> Iterator[None]:
-    """Draw the same random numbers every time, and leave the generators of torch, Python and NumPy alone."""
-    on_gpu = device.type == "cuda"
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[device] if on_gpu else []):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        if on_gpu:
-            torch.cuda.default_generators[device.index or 0].manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from gcu_zoo.compat.torch_internals import BatchNorm
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import light_copy, map_tensors, placement, private_randomness, tensors_in
+from gcu_zoo.process_state import private_randomness
+from gcu_zoo.replace.copies import light_copy, map_tensors, placement, tensors_in
 from gcu_zoo.replace.recognise import is_named_activation, is_norm
 from gcu_zoo.replace.replace import inside_wrappers
 from gcu_zoo.replace.trace import as_arguments, refuse_lazy_layers

@@ -9,7 +9,8 @@ from matplotlib import colormaps
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
-from gcu_zoo.replace.copies import placement, private_randomness
+from gcu_zoo.process_state import private_randomness
+from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.matching import watched_copy
 from gcu_zoo.replace.selection import Sites, parse_sites, select
 from gcu_zoo.replace.trace import Call, TraceError, trace

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from gcu_zoo.compat.torch_internals import tree_leaves
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.process_state import private_randomness
+from gcu_zoo.replace.copies import light_copy, placement
 
 MAX_RATIO = 10.0
 MIN_RATIO = 1e-4

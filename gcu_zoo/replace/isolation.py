@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from gcu_zoo.compat.torch_internals import global_hook_tables, hook_tables
+from gcu_zoo.compat.torch_internals import GLOBAL_HOOK_TABLES, hook_tables
 from gcu_zoo.replace.code_reading import functions_of, names_in, package_of
 
 # Their objects hold none of a model's caches, and other threads may be using them.
@@ -48,7 +48,7 @@ def users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
             or type(getattr(hook, "__self__", None)).__module__.startswith("gcu_zoo.replace.")
         )
 
-    tables = [*global_hook_tables(), *(table for module in modules for table in hook_tables(module))]
+    tables = [*GLOBAL_HOOK_TABLES, *(table for module in modules for table in hook_tables(module))]
     return [(table, key) for table in tables for key, hook in table.items() if not is_part(hook)]
 
 
@@ -60,7 +60,7 @@ class _Snapshot:
         kinds = {kind for module in model.modules() for kind in type(module).__mro__}
         self._packages = {package_of(kind) for kind in kinds} - _FRAMEWORKS
         seen: dict[int, Any] = {}
-        pending: list[Any] = [model, *global_hook_tables()]
+        pending: list[Any] = [model, *GLOBAL_HOOK_TABLES]
         while pending:
             if type(value := pending.pop()) not in _ATOMS and id(value) not in seen:
                 seen[id(value)] = value

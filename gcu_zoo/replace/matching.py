@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.errors import InputError
+from gcu_zoo.process_state import private_randomness
 from gcu_zoo.replace.adapters import unwrapped
-from gcu_zoo.replace.copies import light_copy, map_tensors, placement, private_randomness
+from gcu_zoo.replace.copies import light_copy, map_tensors, placement
 from gcu_zoo.replace.installing import install
 from gcu_zoo.replace.recognise import activation_label
 from gcu_zoo.replace.trace import Call, as_arguments, native_size
@@ -37,7 +38,11 @@ class CurveGrid:
     """f at every slope and phase of a grid. Searching it needs no gradient, and finds the best half-wave."""
 
     def __init__(self, f: Callable[[Tensor], Tensor]) -> None:
-        slopes, phases = torch.cartesian_prod(torch.cat([_SLOPES, -_SLOPES]), _PHASES).unbind(1)
+        # Where f is odd or even, a falling argument gives the same curves again, up to the sign that c has.
+        right, left = f(POINTS), f(-POINTS)
+        is_symmetric = torch.allclose(left, right) or torch.allclose(left, -right)
+        signed = _SLOPES if is_symmetric else torch.cat([_SLOPES, -_SLOPES])
+        slopes, phases = torch.cartesian_prod(signed, _PHASES).unbind(1)
         curves = f(slopes[:, None] * POINTS + phases[:, None])
         if not (finite := curves.square().isfinite().all(1)).any():
             raise InputError("the new activation can't be matched, because its values aren't finite.")

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from gcu_zoo.activations.registry import is_registered, registered_norm_scale
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import light_copy, placement, private_randomness
+from gcu_zoo.process_state import private_randomness
+from gcu_zoo.replace.copies import light_copy, placement
 from gcu_zoo.replace.gradients import MAX_RATIO, initial_gradients
 from gcu_zoo.replace.installing import install
 from gcu_zoo.replace.isolation import isolated

@@ -13,8 +13,9 @@ from torch import nn
 from gcu_zoo.activations.registry import Choice, is_registered, resolve
 from gcu_zoo.activations.sources import PlainFunction, Source, build, site_arguments
 from gcu_zoo.errors import InputError
+from gcu_zoo.process_state import private_randomness
 from gcu_zoo.replace.adapters import Function
-from gcu_zoo.replace.copies import placement, private_randomness
+from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.kinds import KINDS
 from gcu_zoo.replace.norm_scale import parse_norm_scale
 from gcu_zoo.replace.recognise import ARGUMENTS_MARK, NAME_MARK, activation_label
@@ -133,7 +134,7 @@ class Request:
         refusals = {}
         for kind, name in self.wanted.items():
             try:
-                with private_randomness(torch.device("cpu")):
+                with private_randomness():
                     _try_out(name, self.sources[kind], self.activation_args)
             except InputError as error:
                 refusals[kind] = error

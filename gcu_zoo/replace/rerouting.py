@@ -6,11 +6,12 @@ class, and a DataParallel replica would inherit methods that are bound to the or
 """
 
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache, partial, wraps
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial, wraps
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from gcu_zoo.compat.torch_internals import child_table, is_compiler_loaded
+from gcu_zoo.compat.torch_internals import child_table, is_compiler_loaded, is_watched
 from gcu_zoo.errors import InputError
 from gcu_zoo.replace.adapters import FUNCTION_PREFIX, Function, PerCall, function_name
 from gcu_zoo.replace.routes import OWN_MODULE, Chooser, Routes
@@ -26,6 +27,7 @@ from gcu_zoo.replace.routes import OWN_MODULE, Chooser, Routes
 # A module that calls functions keeps their routes here, by child.
 _FUNCTION_ROUTES = "_gcu_zoo_function_routes"
 _ORIGIN = "_gcu_zoo_origin"  # A subclass keeps the original class here, with the wrapped methods.
+_FUNCTIONAL, _OVERRIDES = vars(nn.functional), vars(torch.overrides)  # A call passes through these modules.
 
 
 def function_routes(owner: nn.Module, child: str) -> Chooser | None:
@@ -69,6 +71,8 @@ def calling_module(frame: FrameType | None) -> tuple[nn.Module | None, bool]:
     """
     is_separate = False
     while frame := frame and frame.f_back:
+        if frame.f_globals is _FUNCTIONAL or frame.f_globals is _OVERRIDES:  # Asking a frame's code is slow.
+            continue
         first = frame.f_code.co_varnames[:1]
         if first == ("self",) and isinstance(module := frame.f_locals.get("self"), nn.Module):
             return module, is_separate
@@ -130,7 +134,7 @@ def run_rerouted(module: nn.Module, method: Callable[..., Any], /, *args: Any, *
 
 def _run_eagerly(*arguments: Any) -> Any:
     """`calling_module` needs real Python frames, so torch.compile has to leave this module alone."""
-    if is_compiler_loaded() and not _uncompiled_run:
+    if not _uncompiled_run and is_compiler_loaded():
         _uncompiled_run.append(torch.compiler.disable(_run))
     return (_uncompiled_run[0] if _uncompiled_run else _run)(*arguments)
 
@@ -140,12 +144,16 @@ _uncompiled_run: list[Callable[..., Any]] = []  # It is filled on first need, be
 
 def _run(self: nn.Module, method: Callable[..., Any], is_forward: bool, args: Any, kwargs: Any) -> Any:
     """`calling_module` finds `self` here, whatever the method itself calls its module."""
-    own = vars(self).get(_FUNCTION_ROUTES, {}).values() if is_forward else ()
-    passes = [routes for routes in own if isinstance(routes, Routes) and routes.is_entered_by_forward]
-    proxies = [value for value in (*args, *kwargs.values()) if isinstance(value, fx.Proxy)]
-    for routes in passes:
-        routes.enter(self, args)
-    with _Reroute(self) as mode, mode.also_for_methods(proxies[0].tracer) if proxies else nullcontext():
+    mode, passes = _Reroute(self), []
+    for routes in mode.routes.values() if is_forward else ():
+        if isinstance(routes, Routes) and routes.is_entered_by_forward:
+            routes.enter(self, args)
+            passes.append(routes)
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, fx.Proxy):
+            method = mode.also_for_methods(value.tracer)(method)
+            break
+    with mode:
         output = method(*args, **kwargs)
     for routes in passes:
         routes.leave(self, args, output)
@@ -159,15 +167,21 @@ class _State(threading.local):
 _state = _State()
 
 
+@lru_cache(maxsize=1024)
+def _child_for(function: Any) -> str:
+    return FUNCTION_PREFIX + function_name(function)
+
+
 class _Reroute(TorchFunctionMode):
     def __init__(self, owner: nn.Module) -> None:
         self.owner, self.children, self.has_gradients = owner, child_table(owner), torch.is_grad_enabled()
+        self.routes: dict[str, Chooser | None] = vars(owner).get(_FUNCTION_ROUTES, {})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (name := FUNCTION_PREFIX + function_name(func)) not in self.children:
+        if (name := _child_for(func)) not in self.children:
             return func(*args, **kwargs)
-        return self._dispatch(name, args, kwargs, partial(func, *args, **kwargs), inspect.currentframe())
+        return self._dispatch(name, args, kwargs, partial(func, *args, **kwargs))
 
     @contextmanager
     def also_for_methods(self, tracer: Any) -> Iterator[None]:
@@ -177,7 +191,7 @@ class _Reroute(TorchFunctionMode):
         def dispatching(kind: str, target: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
             unchanged = partial(create_proxy, kind, target, args, kwargs, *more, **options)
             if kind == "call_method" and (name := FUNCTION_PREFIX + target.strip("_")) in self.children:
-                return self._dispatch(name, args, kwargs, unchanged, inspect.currentframe())
+                return self._dispatch(name, args, kwargs, unchanged)
             return unchanged()
 
         tracer.create_proxy = dispatching
@@ -186,14 +200,12 @@ class _Reroute(TorchFunctionMode):
         finally:
             tracer.create_proxy = create_proxy
 
-    def _dispatch(
-        self, name: str, args: Any, kwargs: Any, unchanged: Callable[[], Any], frame: FrameType | None
-    ) -> Any:
-        caller, has_separate_backward = calling_module(frame)
+    def _dispatch(self, name: str, args: Any, kwargs: Any, unchanged: Callable[[], Any]) -> Any:
+        caller, has_separate_backward = calling_module(sys._getframe(1))
         if caller is not self.owner or _state.is_declined:
             return unchanged()
         child: Any = self.children[name]
-        routes, x = function_routes(self.owner, name), args[0] if args else kwargs["input"]
+        routes, x = self.routes.get(name), args[0] if args else kwargs["input"]
         if (index := routes.choose(x) if routes else 0) is None:
             _state.is_declined = True
             try:
@@ -203,4 +215,5 @@ class _Reroute(TorchFunctionMode):
         chosen = child.activation_at(index) if routes and isinstance(child, PerCall) else child
         if has_separate_backward and self.has_gradients and not isinstance(chosen, Function):
             raise separate_backward_error(name)
-        return child(x) if chosen is child else child(x, index=index)
+        # Passing through a PerCall shows in the time of a small network's step, and only a watcher needs it.
+        return child(x, index=index) if chosen is not child and is_watched(child) else chosen(x)

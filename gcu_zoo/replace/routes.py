@@ -27,18 +27,24 @@ class Chooser(Protocol):
         """The index of the activation for the call that is being made. None if it keeps the old one."""
 
 
+class _Pass:
+    """How far a pass has come."""
+
+    layer: str | None = None  # This names the layer that ran last. It is None between passes.
+    targets: tuple[int, ...] = ()  # This is that layer's row of the table.
+    output: Any = None
+    made = 0  # So many calls were made since that layer.
+    took_output = False  # If true, the last of them was given that very output.
+    is_overtaken = False  # If true, an earlier layer still waits for its call.
+    graph: fx.Graph | None = None
+    nodes_read = 0
+
+
 class _Position(threading.local):
-    """How far one thread's pass has come."""
+    """Each thread has a pass of its own. Attributes of this class itself would be slow."""
 
     def __init__(self) -> None:
-        self.layer: str | None = None  # This names the layer that ran last. It is None between passes.
-        self.targets: tuple[int, ...] = ()  # This is that layer's row of the table.
-        self.output: Any = None
-        self.made = 0  # So many calls were made since that layer.
-        self.took_output = False  # If true, the last of them was given that very output.
-        self.is_overtaken = False  # If true, an earlier layer still waits for its call.
-        self.graph: fx.Graph | None = None
-        self.nodes_read = 0
+        self.at = _Pass()
 
     def __reduce__(self) -> Any:
         return type(self), ()
@@ -77,8 +83,7 @@ class Routes:
                     del hooks[key]
 
     def choose(self, x: Tensor) -> int | None:
-        self._follow_graph(x)
-        at = self._position
+        at = self._pass_at(x)
         targets, turn, takes_output = at.targets, at.made, x is at.output
         at.made += 1
         if turn < len(targets):
@@ -101,8 +106,7 @@ class Routes:
         return None
 
     def enter(self, scope: nn.Module, args: tuple[Any, ...]) -> None:
-        self._follow_graph(args[0] if args else None)
-        self._move_to(START)
+        self._move(self._pass_at(args[0] if args else None), START)
         for path, names in self._feeders.items():
             layer: nn.Module | None = scope
             for name in names:  # `get_submodule` would show in the time of a small network's step.
@@ -113,40 +117,38 @@ class Routes:
                 forward_hooks(layer)[self._key] = partial(self._after_layer, path)
 
     def leave(self, scope: nn.Module, args: Any, output: Any) -> None:
-        self._follow_graph(output)
-        self._check_count()
-        self._move_to(None)
+        at = self._pass_at(output)
+        self._check_count(at)
+        self._move(at, None)
 
     def _after_layer(self, path: str, layer: nn.Module, args: Any, output: Any) -> None:
-        self._follow_graph(output)
-        at = self._position
+        at = self._pass_at(output)
         is_waiting = at.made < len(at.targets)
         # Where all calls are known, a layer that only some inputs reach doesn't take another's activation.
         if path in self._feeders or self.has_other_calls or not is_waiting:
             if is_waiting:
-                self._check_count()
-            self._move_to(path, output if self.has_other_calls else None, is_waiting or at.is_overtaken)
+                self._check_count(at)
+            self._move(at, path, output if self.has_other_calls else None, is_waiting or at.is_overtaken)
 
-    def _move_to(self, layer: str | None, output: Any = None, is_overtaken: bool = False) -> None:
-        at = self._position
+    def _move(self, at: _Pass, layer: str | None, output: Any = None, is_overtaken: bool = False) -> None:
         targets = () if layer is None else self.table.get(layer, ())
         at.layer, at.targets, at.output, at.made = layer, targets, output, 0
         at.is_overtaken = is_overtaken and not targets
 
-    def _check_count(self) -> None:
+    def _check_count(self, at: _Pass) -> None:
         """If only some of the calls after a layer were made, there is no telling which."""
-        at = self._position
         if 0 < at.made < len(at.targets) and len(set(at.targets)) > 1 and not is_in_backward():
             raise self._error()
 
-    def _follow_graph(self, value: Any) -> None:
+    def _pass_at(self, value: Any) -> _Pass:
         """torch.fx writes torch's layers into its graph without running their hooks, so this runs ours."""
+        at = self._position.at
         if not isinstance(value, fx.Proxy):
-            return
-        at, tracer = self._position, value.tracer
+            return at
+        tracer = value.tracer
         if at.graph is not tracer.graph:
             at.graph, at.nodes_read = tracer.graph, 0
-            self._move_to(START)
+            self._move(at, START)
         nodes = list(tracer.graph.nodes)[at.nodes_read :]
         at.nodes_read += len(nodes)
         for node in nodes:
@@ -154,9 +156,10 @@ class Routes:
                 layer = tracer.root.get_submodule(node.target)  # type: ignore[attr-defined]
                 if hook := forward_hooks(layer).get(self._key):
                     hook(layer, (), None)
+        return at
 
     def _error(self) -> InputError:
-        layer = self._position.layer
+        layer = self._position.at.layer
         start = "at the start" if layer == START else "outside `forward`, or first in a checkpoint,"
         where = f"after {layer}" if layer else start
         return InputError(

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from gcu_zoo.errors import InputError
+from gcu_zoo.process_state import private_randomness
 from gcu_zoo.replace import recognise
 from gcu_zoo.replace.adapters import Function, PerCall, function_name
-from gcu_zoo.replace.copies import light_copy, map_tensors, placement, private_randomness, tensors_in
+from gcu_zoo.replace.copies import light_copy, map_tensors, placement, tensors_in
 from gcu_zoo.replace.dataflow import Event, Recorder
 from gcu_zoo.replace.isolation import isolated, users_hooks
 from gcu_zoo.replace.kinds import is_site, kind_of, sets_scale

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gcu_zoo.process_state import using_environment
 from gcu_zoo.reuse.fingerprint import Fingerprint
 
 
@@ -37,8 +38,7 @@ def on_copies(found: Fingerprint) -> Iterator[Copies]:
     """Inside the block, every variable in `found` holds a copy. Yields what copies further objects alike."""
     copy = Copies(found)
     copies = [copy(value) for _, value in copy.originals]
-    with ExitStack() as undo:
-        undo.callback(set_environment, dict(os.environ))
+    with using_environment(os.environ), ExitStack() as undo:
         undo.callback(set_torch_settings, torch_settings())
         for function in found.caches:
             function.cache_clear()
@@ -57,12 +57,6 @@ def first_difference(before: Fingerprint, after: Fingerprint) -> str | None:
         [*found.arrays, *((v.label, digest) for v, digest in found.variables)] for found in (before, after)
     )
     return next((one[0] for one, other in zip(old, new, strict=False) if one != other), "an object")
-
-
-def set_environment(variables: dict[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
-        del os.environ[name]
-    os.environ.update(variables)
 
 
 def torch_settings() -> list[Any]:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from gcu_zoo.activations.registry import NATIVE, activation_name, registered_source
 from gcu_zoo.errors import InputError
 from gcu_zoo.files import claimed
+from gcu_zoo.process_state import using_environment
 from gcu_zoo.report.plots import plain_text, write_png_and_pdf
 from gcu_zoo.report.ranking import SUITE_FILE, Ranking, TaskScores
 from gcu_zoo.report.writing import Report, load_report
@@ -69,16 +70,13 @@ def run_suite(
 @contextmanager
 def one_quiet_thread() -> Iterator[None]:
     """More threads would slow such small networks and change their rounding. W&B is off unless asked for."""
-    environment, threads = dict(os.environ), torch.get_num_threads()
-    os.environ.update(
-        {"WANDB_MODE": "disabled", **environment, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    )
+    environment = {"WANDB_MODE": "disabled", **os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with using_environment(environment):
+            yield
     finally:
-        os.environ.clear()
-        os.environ.update(environment)
         torch.set_num_threads(threads)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gcu_zoo.reuse.same_start import set_environment
+from gcu_zoo.process_state import set_environment, using_environment
 
 # Windows has no fork, and macOS's own libraries don't survive one.
 CAN_FORK = sys.platform == "linux"
@@ -29,8 +29,7 @@ class ForkedFit:
         process = self._process = context.Process(target=_fit, args=(arguments, dict(environment), log_file))
         # The first trial starts the server, which inherits the environment and where errors are printed.
         with ExitStack() as undo, log_file.open("ab") as log:
-            undo.callback(set_environment, dict(os.environ))
-            set_environment({**environment, **_ASK_THE_DRIVER})
+            undo.enter_context(using_environment({**environment, **_ASK_THE_DRIVER}))
             undo.callback(os.close, terminal := os.dup(2))
             undo.callback(os.dup2, terminal, 2)
             os.dup2(log.fileno(), 2)

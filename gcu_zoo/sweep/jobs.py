@@ -43,10 +43,6 @@ def without_ranks(environment: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in environment.items() if k not in names and not k.startswith(_INHERITED_PREFIXES)}
 
 
-def core_ids() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
 def gpu_ids(count: int) -> list[str]:
     """What CUDA_VISIBLE_DEVICES calls the `count` GPUs that this process sees."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

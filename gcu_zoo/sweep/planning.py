@@ -4,8 +4,7 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -15,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.flags import as_flags
-from gcu_zoo.report.groups import NATIVE, short_names, show
-from gcu_zoo.reuse.same_start import set_environment
+from gcu_zoo.flags import as_flags, leaves
+from gcu_zoo.hardware import core_ids
+from gcu_zoo.process_state import using_environment
+from gcu_zoo.report.groups import MATCH, NATIVE, short_names, show
 from gcu_zoo.runs.setting import (
     ACTIVATION_CODE,
     CODE,
@@ -32,8 +32,8 @@ from gcu_zoo.runs.setting import (
 )
 from gcu_zoo.runs.stored import Run, find_runs
 from gcu_zoo.sweep.forking import CAN_FORK
-from gcu_zoo.sweep.jobs import Job, core_ids, gpu_ids, share_out, without_ranks
-from gcu_zoo.sweep.sweep_file import SEED, Sweep, leaves, read_sweep
+from gcu_zoo.sweep.jobs import Job, gpu_ids, share_out, without_ranks
+from gcu_zoo.sweep.sweep_file import SEED, Sweep, read_sweep
 from gcu_zoo.sweep.trial import SweepTrial
 from gcu_zoo.user_code import import_flags, import_user_code, patches
 
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from gcu_zoo.training.config.description import RunDescription
 
 _AUTOMATIC_PRECISIONS = {"32-true", "bf16-mixed"}
-_MATCH = "model.match"
 
 
 @dataclass
@@ -74,7 +73,8 @@ def plan_sweep(file: Path, flags: Sequence[str], out: Path, jobs: int, seeds: in
         import_user_code(source)
     environment = sweep.environment | without_ranks(os.environ)
     runs, notes = find_runs(out), list[str]()
-    with _using(environment):
+    # The check has to see what the trials will: under srun, it would count the job's tasks as ranks.
+    with using_environment(environment):
         trials, needs = _check(sweep, runs, notes)
     swept = {name for point in sweep.points for name, _ in leaves(point)}
     named_keys = [key for key in differing_keys(trial.setting for trial in trials) if key in swept]
@@ -99,17 +99,6 @@ def plan_sweep(file: Path, flags: Sequence[str], out: Path, jobs: int, seeds: in
         return planned(batch, find_runs(out))
 
     return planned(trials, runs)
-
-
-@contextmanager
-def _using(environment: Mapping[str, str]) -> Iterator[None]:
-    """The check has to see what the trials will: under srun, it would count the job's tasks as ranks."""
-    own = dict(os.environ)
-    set_environment(dict(environment))
-    try:
-        yield
-    finally:
-        set_environment(own)
 
 
 def _check(sweep: Sweep, runs: Sequence[Run], notes: list[str]) -> tuple[list[SweepTrial], list[_Needs]]:
@@ -203,9 +192,9 @@ def _without_code(setting: Setting) -> str:
 
 def _folder_name(trial: SweepTrial, keys: Sequence[str]) -> str:
     setting = trial.setting
-    named = [key for key in keys if key not in (CONV, DENSE, _MATCH) and setting.get(key) is not None]
+    named = [key for key in keys if key not in (CONV, DENSE, MATCH) and setting.get(key) is not None]
     words = [setting[CONV] if setting[DENSE] == NATIVE else f"{setting[CONV]}-{setting[DENSE]}"]
-    words += ["matched"] if setting.get(_MATCH) else []
+    words += ["matched"] if setting.get(MATCH) else []
     words += [f"{name}-{show(setting[key])}" for key, name in short_names(named).items()]
     readable = "_".join(re.sub(r"[^a-z0-9_.-]+", "-", word.lower()).strip(".-") for word in words)
     digest = hashlib.sha256(identity(setting).encode()).hexdigest()[:8]

@@ -90,7 +90,7 @@ class Runner:
         elif busy:
             attempt.process = None
             if not attempt.waited:
-                self._say(f"waiting   {trial.folder.name}: an earlier process is still training it")
+                self.display.say(f"waiting   {trial.folder.name}: an earlier process is still training it")
             attempt.waited = True
         else:
             self._start(job, attempt)
@@ -100,7 +100,7 @@ class Runner:
         write_json(
             RunFolder(trial.folder).trial_file, {"setting": trial.setting, "seed": trial.seed, "job": job}
         )
-        self._say(
+        self.display.say(
             f"{'resuming' if RunFolder(trial.folder).is_taken() else 'starting':<10}{trial.folder.name}"
         )
         with RunFolder(trial.folder).log_file.open("ab", buffering=0) as log:
@@ -142,9 +142,6 @@ class Runner:
             process.wait()
         for attempt in self.active.values():
             attempt.claim.release()
-
-    def _say(self, line: str) -> None:
-        self.display.say(line)
 
 
 def _last_line(attempt: _Attempt) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from gcu_zoo.errors import InputError, unknown_name
-from gcu_zoo.flags import as_flags
+from gcu_zoo.flags import as_flags, leaves
 from gcu_zoo.yaml_files import parse_yaml, read_yaml
 
 MAX_TRIALS = 2000
@@ -66,15 +66,6 @@ def read_sweep(path: Path, flags: Sequence[str] = (), seeds: int | None = None) 
     variables = {"WANDB_PROJECT": "project", "WANDB_ENTITY": "entity", "WANDB_RUN_GROUP": "name"}
     environment = {variable: str(content[key]) for variable, key in variables.items() if content.get(key)}
     return Sweep(words, imports, points, environment)
-
-
-def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested values under their dotted names."""
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _check_top_level(content: Mapping[str, Any]) -> None:

@@ -1,12 +1,13 @@
 """The README.md of a published model, and its figures in words."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from gcu_zoo.activations.registry import NATIVE
+from gcu_zoo.flags import leaves
 from gcu_zoo.tables import markdown_table, markdown_text
 from gcu_zoo.zoo.weight_format import LIBRARY
 
@@ -49,6 +50,7 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
         f", and {len(classes) - _CLASSES_SHOWN} more in config.json" if len(classes) > _CLASSES_SHOWN else ""
     )
     images = _CREDITS.get(dataset, markdown_text(dataset))
+    keys = *leaves(model, "model."), *leaves(recipe)
     sections = [
         f"---\n{yaml.safe_dump(_front_matter(config))}---",
         f"# {markdown_text(model['arch'])} with {conv} activations",
@@ -67,7 +69,7 @@ def model_card(config: dict[str, Any], address: str | None) -> str:
         "## Classes",
         f"In the order of the outputs: {markdown_text(', '.join(classes[:_CLASSES_SHOWN]))}{more}.",
         "## Recipe",
-        markdown_table(["key", "value"], [*_flatten(model, "model."), *_flatten(recipe)]),
+        markdown_table(["key", "value"], (row for row in keys if row[1] is not None)),
         "## Files",
         _files(config),
     ]
@@ -175,14 +177,6 @@ def _snippet(address: str | None, has_own_code: bool) -> str:
         " its activation or network, import it first, or give it to a command with `--import`.\n\n"
     )
     return note * has_own_code + "\n".join(["```python", *lines, "```"])
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value
 
 
 def accuracy_text(metrics: Mapping[str, Any]) -> str:

@@ -9,8 +9,9 @@ import pytest
 from filelock import FileLock
 from made_up_runs import SETTING, make_run
 
+from gcu_zoo.hardware import core_ids
 from gcu_zoo.sweep.display import Display
-from gcu_zoo.sweep.jobs import core_ids, share_out
+from gcu_zoo.sweep.jobs import share_out
 from gcu_zoo.sweep.runner import Runner
 from gcu_zoo.sweep.trial import SweepTrial
 

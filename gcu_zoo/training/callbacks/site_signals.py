@@ -7,7 +7,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from gcu_zoo.errors import InputError
-from gcu_zoo.replace.copies import placement, private_randomness
+from gcu_zoo.process_state import private_randomness
+from gcu_zoo.replace.copies import placement
 from gcu_zoo.replace.signals import with_signals
 from gcu_zoo.training.classifier import Classifier
 from gcu_zoo.training.datamodule import ImageData
