@@ -8,8 +8,10 @@ import torch
 
 from gcu_zoo.activations.kernels import kernel_name
 from gcu_zoo.bench import kernels
+from gcu_zoo.bench.calls import measure_calls
 from gcu_zoo.bench.derivatives import measure_pinn
 from gcu_zoo.bench.fit import measure_fit
+from gcu_zoo.bench.pretrained import measure_conversion, measure_transfer
 from gcu_zoo.bench.sweep import measure_sweep
 from gcu_zoo.bench.timing import Measurement, Ratio
 from gcu_zoo.files import write_figure, write_json
@@ -22,8 +24,11 @@ PARTS = {
     "figure6": kernels.measure_figure6,
     "step": kernels.measure_step,
     "pinn": measure_pinn,
+    "calls": measure_calls,
     "fit": measure_fit,
     "sweep": measure_sweep,
+    "conversion": measure_conversion,
+    "transfer": measure_transfer,
     "gpu": kernels.measure_gpu,
 }
 

@@ -1,15 +1,11 @@
 """A sweep of tiny trials, beside the same trials as separate `fit` commands."""
 
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
-from gcu_zoo.bench.timing import Measurement
+from gcu_zoo.bench.timing import Measurement, command_seconds
 from gcu_zoo.files import write_text
 from gcu_zoo.flags import as_flags
 from gcu_zoo.runs.folder import RunFolder
@@ -38,24 +34,13 @@ def measure_sweep(quick: bool) -> Measurement:
             ["fit", *flags, f"--seed_everything={seed}", f"--run_dir=fits/{seed}"] for seed in range(trials)
         ]
         # The sweep runs between the two halves, so that a drift in the machine's speed hits both sides.
-        before = sum(_seconds(fit, folder) for fit in fits[::2])
-        sweep = _seconds(["sweep", "sweep.yaml", "--out=sweep", f"--seeds={trials}", *flags], folder)
-        after = sum(_seconds(fit, folder) for fit in fits[1::2])
+        before = sum(command_seconds(fit, folder) for fit in fits[::2])
+        sweep = command_seconds(["sweep", "sweep.yaml", "--out=sweep", f"--seeds={trials}", *flags], folder)
+        after = sum(command_seconds(fit, folder) for fit in fits[1::2])
         torch.testing.assert_close(_weights(folder / "sweep"), _weights(folder / "fits"), rtol=0, atol=0)
     result.seconds = {"sweep": [sweep], "separate fits": [before + after]}
     result.compare("sweep ÷ separate fits, with equal weights", "sweep", "separate fits", 0.4)
     return result
-
-
-def _seconds(arguments: list[str], folder: Path) -> float:
-    environment = os.environ | {"WANDB_MODE": "disabled"}
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-m", "gcu_zoo", *arguments], cwd=folder, env=environment, capture_output=True
-    )
-    if done.returncode:
-        raise ChildProcessError(f"`gcu-zoo {arguments[0]}` failed: {done.stderr.decode(errors='replace')}")
-    return time.perf_counter() - start
 
 
 def _weights(root: Path) -> dict[int | None, dict[str, torch.Tensor]]:

@@ -1,9 +1,13 @@
 """Timings taken side by side, and the ratios between them."""
 
+import os
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -66,3 +70,15 @@ def timed(work: Callable[[], object], calls: int, device: torch.device) -> Calla
         return (time.perf_counter() - start) / calls
 
     return turn
+
+
+def command_seconds(arguments: list[str], folder: Path) -> float:
+    """Of `gcu-zoo ARGUMENTS` in a process of its own, without W&B. Its files stay in `folder`."""
+    environment = os.environ | {"WANDB_MODE": "disabled", "GCU_ZOO_CACHE": str(folder)}
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-m", "gcu_zoo", *arguments], cwd=folder, env=environment, capture_output=True
+    )
+    if done.returncode:
+        raise ChildProcessError(f"`gcu-zoo {arguments[0]}` failed: {done.stderr.decode(errors='replace')}")
+    return time.perf_counter() - start

@@ -4,14 +4,20 @@ from pathlib import Path
 
 from gcu_zoo.commands import command_parser
 
-PARTS = ("activation", "figure6", "step", "pinn", "fit", "sweep", "gpu")
+USUAL_PARTS = ("activation", "figure6", "step", "pinn", "calls", "fit", "sweep", "gpu")
+PARTS = (*USUAL_PARTS, "conversion", "transfer")
 
 
 def run(argv: list[str]) -> None:
     parser = command_parser("bench")
     parser.add_argument("--out", type=Path, default="runs/bench", metavar="DIR", help="default: %(default)s")
     parser.add_argument(
-        "--only", nargs="+", type=str.lower, choices=PARTS, default=PARTS, help="the parts to run"
+        "--only",
+        nargs="+",
+        type=str.lower,
+        choices=PARTS,
+        default=USUAL_PARTS,
+        help="the parts to run (default: all but conversion and transfer, which download pretrained weights)",
     )
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     args = parser.parse_args(argv)

@@ -15,7 +15,7 @@ from gcu_zoo.bench.turns import contender
 
 @pytest.mark.slow
 def test_every_part_runs_and_is_written(cli, tmp_path):
-    outcome = cli("bench", "--quick", "--out", "out")
+    outcome = cli("bench", "--quick", "--out", "out", "--only", *PARTS)
     assert outcome.code == 0, outcome.err
     assert f"kernel: {kernel_name(torch.device('cpu'))}" in outcome.out
     parts = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "out").glob("*.json")}
@@ -25,8 +25,17 @@ def test_every_part_runs_and_is_written(cli, tmp_path):
     assert ratios["bytes saved for backward, GCU ÷ x * cos(x)"] == 0.5
     seconds = parts["fit"]["seconds"]
     assert ratios["fit ÷ bare loop"] == seconds["fit"][0] / seconds["bare loop"][0]
+    assert ratios["transfer ÷ a linear probe"] > 1 and "calls ÷ modules, two of three replaced" in ratios
+    assert ratios["converting resnet20.relu_cifar10 ÷ running it once on the same inputs"] > 1
     with Image.open(tmp_path / "out/figure6.png") as picture:
         assert picture.format == "PNG"
+
+
+def test_the_parts_that_download_run_only_when_named(cli, monkeypatch):
+    asked = []
+    monkeypatch.setattr("gcu_zoo.bench.parts.run_benchmark", lambda parts, *_: asked.extend(parts) or [])
+    assert cli("bench").code == 0
+    assert set(PARTS) - set(asked) == {"conversion", "transfer"}
 
 
 @pytest.mark.slow
