@@ -46,6 +46,7 @@ struct Job {
     Py_ssize_t channels, run; /* Element i belongs to channel i / run % channels. */
     float *table;             /* For short runs: see make_table. */
     Py_ssize_t period;
+    int turns; /* The benchmark repeats a small job, to time the loops on data that stays in cache. */
 };
 
 #include "_gcu_loops.h"
@@ -109,7 +110,8 @@ static int (*omp_thread)(void), (*omp_threads)(void);
 static void run_share(void *argument) {
     const Job *job = argument;
     Py_ssize_t share = (job->count / omp_threads() + BLOCK) / BLOCK * BLOCK, begin = share * omp_thread();
-    job->span(job, begin, begin + share < job->count ? begin + share : job->count);
+    for (int turn = 0; turn < job->turns; turn++)
+        job->span(job, begin, begin + share < job->count ? begin + share : job->count);
 }
 
 static PyObject *run(PyObject *self, PyObject *args) {
@@ -118,8 +120,8 @@ static PyObject *run(PyObject *self, PyObject *args) {
     int threads;
     void *table_memory = NULL;
     Job job = {0};
-    if (!PyArg_ParseTuple(args, "sKKKniiiKKnn", &name, &x, &grad, &out, &job.count, &job.type, &threads, &job.kind,
-                          &numbers, &constants, &job.channels, &job.run))
+    if (!PyArg_ParseTuple(args, "sKKKniiiKKnni", &name, &x, &grad, &out, &job.count, &job.type, &threads, &job.kind,
+                          &numbers, &constants, &job.channels, &job.run, &job.turns))
         return NULL;
     if (!(job.span = find_span(name)))
         return PyErr_Format(PyExc_ValueError, "this CPU has no instruction set %s", name);
@@ -131,7 +133,8 @@ static PyObject *run(PyObject *self, PyObject *args) {
     if (omp_parallel && threads > 1 && job.count >= PARALLEL_FROM)
         omp_parallel(run_share, &job, (unsigned)threads, 0);
     else
-        job.span(&job, 0, job.count);
+        for (int turn = 0; turn < job.turns; turn++)
+            job.span(&job, 0, job.count);
     Py_END_ALLOW_THREADS
     free(table_memory);
     Py_RETURN_NONE;
@@ -154,7 +157,8 @@ static PyObject *use_openmp(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS,
-     "run(instruction_set, x, grad or 0, out, count, type, threads, kind, numbers, constants or 0, channels, run)"},
+     "run(instruction_set, x, grad or 0, out, count, type, threads, kind, numbers, constants or 0, channels, run,"
+     " turns)"},
     {"supports", supports, METH_VARARGS, "supports(instruction_set)"},
     {"use_openmp", use_openmp, METH_VARARGS, "use_openmp(GOMP_parallel, omp_get_thread_num, omp_get_num_threads)"},
     {NULL},

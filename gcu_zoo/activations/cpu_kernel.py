@@ -44,7 +44,7 @@ class CpuKernel:
     def multiply_adds(self, count: int) -> None:
         """Do so many in fp32, as fast as the processor can. That is the least that a kernel can take."""
         threads = torch.get_num_threads()
-        _extension.run(self.instruction_set, 0, 0, 0, count, 0, threads, _MULTIPLY_ADDS, 0, 0, 0, 1)
+        _extension.run(self.instruction_set, 0, 0, 0, count, 0, threads, _MULTIPLY_ADDS, 0, 0, 0, 1, 1)
 
     def __call__(
         self,
@@ -54,6 +54,7 @@ class CpuKernel:
         out: Tensor,
         constants: Tensor | None = None,
         run: int = 1,
+        turns: int = 1,
     ) -> None:
         is_tuned = x.dtype is not torch.float64 and curve is (
             GROWING_COSINE if grad is None else GROWING_COSINE.derivative
@@ -76,4 +77,5 @@ class CpuKernel:
             0 if constants is None else constants.data_ptr(),
             0 if constants is None else constants.shape[1],
             run,
+            turns,
         )

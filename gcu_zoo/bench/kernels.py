@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gcu_zoo.activations import GCU, gcu
+from gcu_zoo.activations.curves import GROWING_COSINE
 from gcu_zoo.activations.kernels import find_kernel, kernel_name
 from gcu_zoo.activations.matched import Matched
 from gcu_zoo.bench.timing import Measurement, Ratio, Seconds, cpu_target, interleave, timed
@@ -22,7 +24,8 @@ CPU = torch.device("cpu")
 FORMULA = "x * cos(x)"
 MATCHED = "matched GCU"
 # What _gcu_loops.h asks of the multiply-add units for an element, forward and backward.
-MULTIPLY_ADDS = {"GCU": (9, 15), "GCU bf16": (7, 11), MATCHED: (8, 14), f"{MATCHED} bf16": (8, 11)}
+MULTIPLY_ADDS = {"GCU": (9, 15), "GCU bf16": (7, 11)}
+_CACHED_ELEMENTS = 2**15  # So many fit in a core's cache, and are still shared among the threads.
 
 
 def formula(x: Tensor) -> Tensor:
@@ -51,8 +54,8 @@ def measure_activation(quick: bool) -> Measurement:
     work = {name: _both_passes(function, x) for name, function in functions.items()}
     work[f"{MATCHED}, contiguous"] = _both_passes(functions[MATCHED], x.contiguous())
     work |= {f"{name} bf16": _both_passes(functions[name], x.bfloat16()) for name in ("GCU", MATCHED, "ReLU")}
-    floors = _arithmetic_alone(x.numel())
-    work |= {f"{name}, arithmetic": call for name, call in floors.items()}
+    limits = _limits(x.numel())
+    work |= {f"{name}: {part}": call for (name, part), call in limits.items()}
     result.seconds = interleave({name: timed(call, 5, CPU) for name, call in work.items()}, rounds)
 
     result.compare("GCU ÷ ReLU", "GCU", "ReLU", 1.2)
@@ -64,27 +67,38 @@ def measure_activation(quick: bool) -> Measurement:
     result.compare(f"{MATCHED} ÷ ReLU", MATCHED, "ReLU", 1.3)
     result.compare(f"{MATCHED} ÷ ReLU, on contiguous maps", f"{MATCHED}, contiguous", "ReLU", 1.3)
     result.compare(f"{MATCHED} ÷ ReLU, both in bf16", f"{MATCHED} bf16", "ReLU bf16", 1.6)
-    for name in floors:
-        relu = "ReLU bf16" if name.endswith("bf16") else "ReLU"
-        label = f"the limit for {name}: its {sum(MULTIPLY_ADDS[name])} multiply-adds alone ÷ {relu}"
-        result.compare(label, f"{name}, arithmetic", relu)
+    for name, part in limits:
+        relu = name.replace("GCU", "ReLU")
+        result.compare(f"{name}: {part} ÷ {relu}", f"{name}: {part}", relu)
     ours, theirs = saved_bytes(gcu, x), saved_bytes(formula, x)
     result.ratios.append(Ratio.of(f"bytes saved for backward, GCU ÷ {FORMULA}", [ours], [theirs], 0.5))
     return result
 
 
-def _arithmetic_alone(elements: int) -> dict[str, Callable[[], object]]:
-    """Each C kernel's multiply-adds at the processor's peak rate, and an autograd call that does no work."""
-    if not (multiply_adds := getattr(find_kernel(CPU, torch.float32), "multiply_adds", None)):
+def _limits(elements: int) -> dict[tuple[str, str], Callable[[], object]]:
+    """Parts of the C kernel's work, which no call of it can beat. Each has an empty autograd call too."""
+    kernel: Any = find_kernel(CPU, torch.float32)
+    if kernel is None:
         return {}
     empty_call = _both_passes(torch.relu, torch.zeros(1))
 
-    def work(counts: tuple[int, int]) -> None:
+    def arithmetic(counts: tuple[int, int]) -> None:
         empty_call()
         for count in counts:
-            multiply_adds(count * elements)
+            kernel.multiply_adds(count * elements)
 
-    return {name: partial(work, counts) for name, counts in MULTIPLY_ADDS.items()}
+    def loops(x: Tensor, grad: Tensor, out: Tensor) -> None:
+        empty_call()
+        kernel(GROWING_COSINE, x, None, out, turns=elements // _CACHED_ELEMENTS)
+        kernel(GROWING_COSINE.derivative, x, grad, out, turns=elements // _CACHED_ELEMENTS)
+
+    limits: dict[tuple[str, str], Callable[[], object]] = {}
+    for (name, counts), dtype in zip(MULTIPLY_ADDS.items(), (torch.float32, torch.bfloat16), strict=True):
+        # Rows that lay a power of two apart would compete for the same places in the cache.
+        tensors = torch.empty(3, _CACHED_ELEMENTS + 320, dtype=dtype).uniform_(-5, 5)[:, :_CACHED_ELEMENTS]
+        limits[name, f"its {sum(counts)} multiply-adds alone"] = partial(arithmetic, counts)
+        limits[name, "its loops alone, in cache"] = partial(loops, *tensors)
+    return limits
 
 
 def measure_figure6(quick: bool) -> Measurement:

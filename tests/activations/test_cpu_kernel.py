@@ -72,6 +72,14 @@ def test_matched_bf16_is_the_nearest_to_the_fp32_result_and_its_slope_is_close(k
     assert ((run_gcu(kernel, x, grad, constants) - wide).abs() <= 2**-8 * wide.abs() + little).all()
 
 
+@pytest.mark.parametrize("count", [100, 40_000])
+def test_a_job_is_done_again_on_each_turn(kernel, count):
+    x = torch.linspace(-1, 1, count)
+    expected = run_gcu(kernel, run_gcu(kernel, run_gcu(kernel, x, None), None), None)
+    kernel(GROWING_COSINE, x, None, x, turns=3)
+    assert torch.equal(x, expected)
+
+
 def test_far_inputs_are_found_at_every_size(kernel):
     sizes = torch.cat([torch.linspace(6000, 17_000, 500), torch.logspace(4, 38, 500)])
     x = torch.zeros(2000, 1024)  # Each has a stretch to itself, so that no other gives it away.
