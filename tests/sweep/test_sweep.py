@@ -17,6 +17,7 @@ from tiny_runs import rows_of, same_weights
 from gcu_zoo import user_code
 from gcu_zoo.activations import registry
 from gcu_zoo.report.question import TUNING_SEED
+from gcu_zoo.sweep.display import Display
 from gcu_zoo.sweep.planning import plan_sweep
 from gcu_zoo.sweep.runner import Runner
 
@@ -240,13 +241,13 @@ def test_a_rerun_waits_for_the_orphan_of_a_killed_sweep(cli, monkeypatch):
         wait_for(lambda: killed.poll() is not None or Path("holding").exists(), "the trial")
         assert killed.poll() is None
         killed.kill()
-        say = Runner._say
+        say = Display.say
 
-        def release_once_it_waits(runner, line):
-            say(runner, line)
+        def release_once_it_waits(display, line):
+            say(display, line)
             Path("hold").unlink(missing_ok=True)
 
-        monkeypatch.setattr(Runner, "_say", release_once_it_waits)
+        monkeypatch.setattr(Display, "say", release_once_it_waits)
         done = cli(*args)
     finally:
         killed.kill()
