@@ -68,12 +68,13 @@ def assert_matched_accurate(x, value, x_grad, grad, constants, axis):
     # Rounding z moves the phase, and the wave's slope is as large as z.
     size = ((a * exact).abs() + b.abs() + 1) * (z.abs() + 2)
     bound = (1e-14 if x.dtype is torch.float64 else 1e-6) * (size * c.abs() * (1 + a.abs()) + d.abs())
-    if x.dtype is torch.bfloat16:  # Its slope has shorter polynomials.
-        bound += 2e-4 * z.abs().clamp(min=1) * c.abs() * a.abs().clamp(min=1)
-    for got, expected in (value, c * z * z.cos() + d), (x_grad, grad.cpu().double() * a * c * slope(z)):
+    factor = grad.cpu().double() * a * c
+    # In bf16 the slope has shorter polynomials, and the value doesn't.
+    shorter = 2e-4 * z.abs().clamp(min=1) * factor.abs() if x.dtype is torch.bfloat16 else 0
+    for got, expected, more in (value, c * z * z.cos() + d, 0), (x_grad, factor * slope(z), shorter):
         assert (got.dtype, got.shape) == (x.dtype, x.shape)
         error = (got.detach().cpu().double() - expected).abs()
-        assert (error <= bound + torch.finfo(x.dtype).eps * expected.abs()).all()
+        assert (error <= bound + more + torch.finfo(x.dtype).eps * expected.abs()).all()
 
 
 def assert_function_accurate(function, x, grad=None):

@@ -106,12 +106,16 @@ static Span *find_span(const char *name) {
 static void (*omp_parallel)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
 static int (*omp_thread)(void), (*omp_threads)(void);
 
+static void run_turns(const Job *job, Py_ssize_t begin, Py_ssize_t end) {
+    for (int turn = 0; turn < job->turns; turn++)
+        job->span(job, begin, end);
+}
+
 /* Split as torch does, so that each thread finds its part in its own cache. */
 static void run_share(void *argument) {
     const Job *job = argument;
     Py_ssize_t share = (job->count / omp_threads() + BLOCK) / BLOCK * BLOCK, begin = share * omp_thread();
-    for (int turn = 0; turn < job->turns; turn++)
-        job->span(job, begin, begin + share < job->count ? begin + share : job->count);
+    run_turns(job, begin, begin + share < job->count ? begin + share : job->count);
 }
 
 static PyObject *run(PyObject *self, PyObject *args) {
@@ -133,8 +137,7 @@ static PyObject *run(PyObject *self, PyObject *args) {
     if (omp_parallel && threads > 1 && job.count >= PARALLEL_FROM)
         omp_parallel(run_share, &job, (unsigned)threads, 0);
     else
-        for (int turn = 0; turn < job.turns; turn++)
-            job.span(&job, 0, job.count);
+        run_turns(&job, 0, job.count);
     Py_END_ALLOW_THREADS
     free(table_memory);
     Py_RETURN_NONE;

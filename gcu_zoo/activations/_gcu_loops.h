@@ -66,7 +66,7 @@ INLINE void store(const float lanes[4], char *group, int i, int j, Case is) {
 #define MAD(a, b, c) (is.fused ? fmaf(a, b, c) : (a) * (b) + (c))
 #define HORNER(sum, coefficient) EACH(sum[j] = MAD(sum[j], r2[j], (float)(coefficient)))
 #define ROUNDER 12582912.0f /* Adding 1.5·2²³ rounds to an integer, and leaves its parity in the last bit. */
-/* The loops count STEPS to a half turn. Then a whole number of half turns has a FAR_BIT in its exponent just if it
+/* The loops count STEPS to a half turn. Then a whole number of half turns has FAR_BITS in its exponent just if it
  * is 2048 or more, which is a little short of FAR, or isn't finite. So a single OR looks for far inputs. */
 #define STEPS 64
 #define FAR_BITS 0x38000000
